@@ -1,0 +1,86 @@
+"""What the decoding layer asks of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassgpt.config import ModelConfig
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+
+SHORTLIST = 64  # tokens that `Logits.shortlists` always holds
+
+
+class Segment(NamedTuple):
+    """Tokens to read into a cache slot. The caller owns the lengths: to undo or reuse, pass a smaller start."""
+
+    slot: int
+    start: int  # the position of the first token; the slot must hold everything before it
+    tokens: Sequence[int]  # at least one
+    rows: int  # how many of the last tokens need logits
+
+
+class TargetScores(NamedTuple):
+    """One value for each row of logits."""
+
+    logprobs: NDArray[np.float64]
+    ranks: Ids  # 1 is the likeliest
+    entropies: NDArray[np.float64]  # in nats
+
+
+class Trace(NamedTuple):
+    hidden_states: Floats  # [layers + 1, T, D]: the input of the blocks, then each block's output
+    attention: Floats  # [watched heads, T, T]
+
+
+class Logits(ABC):
+    """Rows of logits that are not computed until asked for, so that they can be reduced where they are made."""
+
+    @abstractmethod
+    def select(self, rows: Sequence[int]) -> "Logits": ...
+
+    @abstractmethod
+    def array(self) -> Floats:
+        """[rows, V]"""
+
+    @abstractmethod
+    def shortlists(self) -> list[tuple[Ids, Floats]]:
+        """For each row, ids in rising order and their logits: at least the SHORTLIST likeliest, with their ties."""
+
+    @abstractmethod
+    def score(self, targets: Sequence[int]) -> TargetScores:
+        """How each row rates its target, without keeping a [rows, V] array."""
+
+
+class Backend(ABC):
+    """A model and its key-value cache. Callers validate all input and call from one thread at a time."""
+
+    config: ModelConfig
+    slots: int  # how many sequences the cache holds; at least 2
+    step_tokens: int  # how many tokens one `forward` should read: enough to be efficient, few enough to be brief
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment]) -> Logits:
+        """Read segments of distinct slots, and return their wanted rows in order."""
+
+    @abstractmethod
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Give slot `target` the first `length` positions of slot `source`."""
+
+    @abstractmethod
+    def trace(
+        self, slot: int, tokens: Sequence[int], watch: Sequence[tuple[int, int]], off: Sequence[tuple[int, int]]
+    ) -> Trace:
+        """Read tokens from position 0, recording the (layer, head) pairs in `watch` and zeroing those in `off`."""
+
+    @abstractmethod
+    def read_out(self, hidden: Floats) -> Logits:
+        """Apply the final norm and the head to [rows, D] hidden states."""
+
+    def drafter(self) -> "Backend | None":
+        """A cheaper, approximate model that shares this one's cache, if one is worth having."""
+        return None
