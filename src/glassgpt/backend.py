@@ -62,6 +62,7 @@ class Backend(ABC):
     config: ModelConfig
     slots: int  # how many sequences the cache holds; at least 2
     step_tokens: int  # how many tokens one `forward` should read: enough to be efficient, few enough to be brief
+    batch_invariant = False  # whether a row's logits are the same to the bit whatever else is in the call
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment]) -> Logits:

@@ -1,0 +1,37 @@
+"""Writing to a terminal without letting a text control it."""
+
+import json
+import re
+import sys
+from typing import Any
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    """Spell out control characters other than tab and new line."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def quoted(token: str) -> str:
+    """A token's text on one line, in quotes so that its spaces show."""
+    return '"' + visible(token).replace("\n", "\\n").replace("\t", "\\t") + '"'
+
+
+def write(text: str) -> None:
+    """Write a result at once: unchanged to a file or pipe, made harmless on a terminal."""
+    print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def write_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def note(message: str) -> None:
+    """One line on standard error."""
+    print(visible(" ".join(message.splitlines())), file=sys.stderr)
+
+
+def note_if_cut(dropped: int) -> None:
+    if dropped:
+        note(f"note: the prompt is longer than the context, so its first {dropped:,} tokens were cut")

@@ -1,0 +1,173 @@
+"""The settings of a generation, and how they turn logits into a token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassgpt.backend import SHORTLIST, Floats, Ids
+from glassgpt.errors import GlassGPTError, check_int, check_number
+
+Doubles = NDArray[np.float64]
+
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 64
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int | None = 50  # None or 0 is off
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        check_int("max_tokens", self.max_tokens, 0)
+        check_number("temperature", self.temperature, 0)
+        check_number("presence_penalty", self.presence_penalty, -100, 100)
+        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
+        if self.top_k is not None:
+            check_int("top_k", self.top_k, 0)
+        if self.top_p is not None:
+            check_number("top_p", self.top_p, 0, 1)
+        if self.min_p is not None:
+            check_number("min_p", self.min_p, 0, 1)
+        if self.repetition_penalty is not None:
+            check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        if self.seed is not None:
+            check_int("seed", self.seed, 0, 2**64 - 1)
+        for bias in (self.logit_bias or {}).values():
+            check_number("a logit_bias", bias, -10_000, 10_000)
+        if len(self.stops) > MAX_STOPS:
+            raise GlassGPTError(f"there may be {MAX_STOPS} stop strings, not {len(self.stops):,}")
+        if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops):
+            raise GlassGPTError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH:,} characters")
+
+    @cached_property
+    def stops(self) -> tuple[str, ...]:
+        if self.stop is None:
+            return ()
+        return tuple(self.stop) if isinstance(self.stop, list | tuple | set) else (self.stop,)  # type: ignore[return-value]
+
+    @cached_property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-12
+
+    @cached_property
+    def adjusts_logits(self) -> bool:
+        repeats = self.repetition_penalty not in (None, 1)
+        return bool(repeats or self.logit_bias or self.presence_penalty or self.frequency_penalty)
+
+    @cached_property
+    def fits_shortlist(self) -> bool:
+        """Whether the likeliest few logits decide the outcome."""
+        return not self.adjusts_logits and (self.greedy or 0 < (self.top_k or 0) <= SHORTLIST)
+
+    def adjust(self, row: Floats, prompt: Sequence[int], generated: Sequence[int]) -> Floats:
+        """Apply the bias and the penalties to a whole row of logits."""
+        row = row.copy()
+        if self.logit_bias:
+            row[list(self.logit_bias)] += list(self.logit_bias.values())
+        if penalty := self.repetition_penalty:
+            seen = np.array([*prompt, *generated])
+            row[seen] = np.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+        if generated and (self.presence_penalty or self.frequency_penalty):
+            repeated, counts = np.unique(generated, return_counts=True)
+            row[repeated] -= self.presence_penalty + self.frequency_penalty * counts
+        return row
+
+    def filter(self, ids: Ids, logits: Floats) -> tuple[Ids, Doubles]:
+        """Apply temperature, top-k, top-p and min-p. Returns the ids left and their log-weights, the largest 0."""
+        best = logits.argmax() if len(logits) else None
+        if best is None or not np.isfinite(logits[best]):
+            raise GlassGPTError("the model's logits are not finite; its weights are too large for float32")
+        if self.greedy:
+            return ids[best : best + 1], np.zeros(1)
+        peak = float(logits[best])
+        if self.top_k and self.top_k < len(ids):
+            kept = logits >= np.partition(logits, -self.top_k)[-self.top_k]
+            ids, logits = ids[kept], logits[kept]
+        weights = (logits.astype(np.float64) - peak) / self.temperature
+        if self.top_p is not None and self.top_p < 1:
+            nucleus = find_nucleus(np.exp(weights), self.top_p)
+            ids, weights = ids[nucleus], weights[nucleus]
+        if self.min_p:
+            kept = weights >= np.log(self.min_p) - ROUNDING
+            ids, weights = ids[kept], weights[kept]
+        return ids, weights
+
+    def probabilities(self, row: Floats) -> Doubles:
+        """The chance that each token is drawn from a whole row of logits."""
+        ids, weights = self.filter(np.arange(len(row)), row)
+        result = np.zeros(len(row))
+        result[ids] = np.exp(weights)
+        return result / result.sum()
+
+
+ROUNDING = 1e-7  # so that float32 logits do not tip a threshold that is met exactly
+
+
+def find_nucleus(weights: Doubles, top_p: float) -> Ids:
+    """The indices of the fewest likeliest tokens whose share reaches top_p."""
+    total = weights.sum()
+    # Tokens this unlikely cannot add up to the share left outside, so only the rest need sorting.
+    likely = np.flatnonzero(weights >= min(1.0, total * (1 - top_p) / len(weights)))
+    descending = np.sort(weights[likely])[::-1]
+    count = min(int(np.searchsorted(descending.cumsum(), (top_p - ROUNDING) * total)) + 1, len(likely))
+    above, tied = (likely[compare(weights[likely], descending[count - 1])] for compare in (np.greater, np.equal))
+    return np.concatenate([above, tied[: count - len(above)]])
+
+
+def draw(ids: Ids, weights: Doubles, seed: int, position: int) -> int:
+    """Sample by the Gumbel-max rule: add noise to each log-weight, and take the largest.
+
+    The noise depends only on (seed, position, id). So no draw depends on the batch, and a draft model draws the same
+    token as the real one unless the two disagree about a near tie.
+    """
+    if len(ids) == 1:
+        return int(ids[0])
+    return int(ids[(weights - np.log(-np.log(uniform(ids, seed, position)))).argmax()])
+
+
+# SplitMix64 (Steele, Lea and Flood 2014), whose n-th output can be computed directly.
+_STEP, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def uniform(ids: Ids, seed: int, position: int) -> Doubles:
+    """A number strictly between 0 and 1 for each id."""
+    bits = ids.view(np.uint64) * _STEP
+    bits += hash_of(seed, position)
+    bits ^= bits >> 30
+    bits *= _MIX1
+    bits ^= bits >> 27
+    bits *= _MIX2
+    bits >>= 12
+    return (bits.view(np.int64) + 0.5) * 2.0**-52
+
+
+def hash_of(seed: int, position: int) -> int:
+    return int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest())
+
+
+def log_softmax(row: Floats) -> Doubles:
+    shifted = row.astype(np.float64) - row.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def likeliest(row: np.ndarray, count: int) -> list[int]:
+    """The ids of the `count` largest values, largest first, and equal ones by id."""
+    if count == 0:
+        return []
+    count = min(count, len(row))
+    ids = np.flatnonzero(row >= np.partition(row, -count)[-count])
+    return ids[np.argsort(-row[ids], kind="stable")][:count].tolist()
