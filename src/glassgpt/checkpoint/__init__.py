@@ -1,9 +1,10 @@
 """Where all formats meet: a config, named tensors and a tokenizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from glassgpt.checkpoint import hub
 from glassgpt.checkpoint.tokenizer_files import read_tokenizer_folder
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
+from glassgpt.files import PathLike
 from glassgpt.tokenizer import NoTokenizer, Tokenizer
 
-GPT2_VOCABULARY, GPT2_PADDED_VOCABULARY = 50257, 50304
+GPT2_VOCABULARIES = GPT2_VOCABULARY, GPT2_PADDED_VOCABULARY = 50257, 50304
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,16 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # exactly those of config.tensor_shapes()
     own_tokenizer: Tokenizer | None = None
     template: dict[str, str] | None = None  # how instructions were worded in fine-tuning
-    stamp: str | None = None  # changes whenever the files do; None for a model in memory
+    stamp: str | None = None  # changes whenever the weight files or the config do; None for a model in memory
 
     @classmethod
     def build(
-        cls, config: ModelConfig, tensors: dict[str, Tensor], tokenizer: Tokenizer | None, **rest: Any
+        cls,
+        config: ModelConfig,
+        tensors: dict[str, Tensor],
+        tokenizer: Tokenizer | None,
+        template: dict[str, str] | None = None,
+        stamp: str | None = None,
     ) -> "Checkpoint":
         """Check the tensors against the config, and drop rows that only pad the vocabulary."""
         check_shapes(tensors, config.tensor_shapes())
@@ -55,7 +62,8 @@ class Checkpoint:
         elif size == GPT2_PADDED_VOCABULARY:
             size = GPT2_VOCABULARY
         by_token = {name: t.rows(0, size) for name, t in tensors.items() if name.startswith(("tok_emb", "out_head"))}
-        return cls(replace(config, vocab_size=size), tensors | by_token, tokenizer, **rest)
+        config = replace(config, vocab_size=size)
+        return cls(config, tensors | by_token, tokenizer, template, stamp and f"{stamp} {config}")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -83,7 +91,42 @@ def check_shapes(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]])
         if tensors[name].shape != shape:
             raise GlassGPTError(f"tensor {name} has shape {list(tensors[name].shape)}; the config needs {list(shape)}")
     if extra := [name for name in tensors if name not in shapes]:
-        raise GlassGPTError(f"the checkpoint has a tensor that its config has no place for: {extra[0]}")
+        raise GlassGPTError(f"the checkpoint has a tensor that its config has no place for: {extra[0]!r:.200}")
+
+
+def check_fit(tokenizer: Tokenizer | None, config: ModelConfig) -> None:
+    """Refuse a tokenizer named by the user unless the model has a row for each token, and beyond that only padding."""
+    if tokenizer is None or not (spare := config.vocab_size - tokenizer.size):
+        return
+    if config.vocab_size % 8 or not 0 < spare < max(128, tokenizer.size // 16):
+        sizes = f"the tokenizer has {tokenizer.size:,} tokens and the model {config.vocab_size:,}"
+        raise GlassGPTError(f"{sizes}; name the tokenizer that it was trained with")
+
+
+def check_expressible(config: ModelConfig, target: str, obstacles: dict[str, bool]) -> None:
+    """Refuse to export a model to a program that has GPT-2's arithmetic built in and would compute something else."""
+    obstacles = {
+        f"the activation {config.activation}": config.activation != "gelu_tanh",
+        "a bias in the head": config.head_bias,
+        "heads whose widths do not add up to emb_dim": config.attention_dim != config.emb_dim,
+        "attention that is not scaled by 1/√head_dim": config.scale_by_layer or not config.scale_attention,
+        **obstacles,
+    }
+    if found := [reason for reason, present in obstacles.items() if present]:
+        raise GlassGPTError(f"{target} cannot express {', nor '.join(found)}; --to hf keeps every model")
+
+
+@contextmanager
+def saving(path: PathLike) -> Iterator[Path]:
+    """Make the folder that `path` is in, and turn a failure to write there into one line."""
+    path = Path(path).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise GlassGPTError(
+            f"cannot write {path}: {error.strerror or error}; free space or choose another path"
+        ) from None
 
 
 def gpt2_tokenizer() -> Tokenizer:

@@ -1,0 +1,164 @@
+"""The two containers that weights come in, safetensors and PyTorch's pickles, told apart by content."""
+
+import json
+import math
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from glassgpt.checkpoint import Tensor
+from glassgpt.checkpoint.naming import bare_name
+from glassgpt.errors import GlassGPTError, require
+
+MASKS = (".attn.bias", ".attn.masked_bias", ".att.mask", ".attn.mask")  # buffers that hold no weights
+STATE_KEYS = ("model_state_dict", "model", "state_dict")  # where training scripts keep the model in a checkpoint
+ZIP, PICKLE = b"PK\x03\x04", b"\x80"
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    tensors: dict[str, Tensor]  # under their bare names, without masks
+    stamp: str
+    settings: Mapping[str, Any] = field(default_factory=dict)  # nanoGPT's model_args, or a ModelConfig's fields
+
+
+def open_weights(path: Path) -> WeightFile:
+    try:
+        while True:
+            status = path.stat()
+            tensors, settings = _open(path, status)
+            if _version(path.stat()) == _version(status):  # else it was replaced meanwhile, and the stamp would lie
+                return WeightFile(tensors, f"{path.resolve()} {_version(status)} {status.st_ctime_ns}", settings)
+    except OSError as error:
+        raise GlassGPTError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write float32 tensors one at a time. The library's writer needs them all in memory at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 4 * math.prod(tensor.shape)
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            file.write(np.ascontiguousarray(tensor.read(), "<f4").data)
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _open(path: Path, status: os.stat_result) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
+    if not path.is_file():
+        raise GlassGPTError(f"{path} is not a regular file; name a file of weights")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise GlassGPTError(f"{path} is empty; download or save it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise GlassGPTError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+    if start.startswith(b"GGUF"):
+        raise GlassGPTError(f"{path} is a GGUF file, which glassgpt only writes; open the model it was made from")
+    if start[4:9] == b"\0\0\0\0{":
+        return _open_safetensors(path, status), {}
+    if start.startswith((ZIP, PICKLE)):
+        return _open_pickle(path)
+    raise GlassGPTError(f"{path} is neither a safetensors file nor a PyTorch checkpoint; name a file of weights")
+
+
+def _damaged(path: Path, error: Exception) -> GlassGPTError:
+    reason = str(error).partition("\n")[0].partition(". ")[0][:120] or type(error).__name__
+    return GlassGPTError(f"{path} is truncated or damaged ({reason!r}); download or save it again")
+
+
+def _weights(path: Path, names: list[str]) -> dict[str, str]:
+    """Map the bare name of each weight to its name in the file."""
+    weights: dict[str, str] = {}
+    for name in names:
+        if not name.endswith(MASKS) and (twin := weights.setdefault(bare_name(name), name)) != name:
+            raise GlassGPTError(f"{path} holds both {twin!r} and {name!r}; save one model in it")
+    return weights
+
+
+def _open_safetensors(path: Path, status: os.stat_result) -> dict[str, Tensor]:
+    try:
+        # The file stays open, so it can still be read once another has taken its name.
+        file = safe_open(path, "numpy", backend="pread")
+    except SafetensorError as error:
+        raise _damaged(path, error) from None
+
+    def read(name: str) -> np.ndarray:
+        try:
+            return file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise _damaged(path, error) from None
+        finally:
+            if path.exists() and (now := _version(path.stat()))[0] == status.st_ino and now != _version(status):
+                raise GlassGPTError(f"{path} was overwritten while in use; load the model again")
+
+    tensors = {}
+    for bare, name in _weights(path, file.keys()).items():
+        view = file.get_slice(name)
+        if view.get_dtype() == "BF16":
+            import ml_dtypes  # noqa: F401  (teaches NumPy the type)
+        elif view.get_dtype() not in ("F16", "F32", "F64"):
+            raise _not_floats(path, name, view.get_dtype())
+        tensors[bare] = Tensor(tuple(view.get_shape()), partial(read, name))
+    return tensors
+
+
+def _open_pickle(path: Path) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
+    require("torch", "torch", f"reading {path}")
+    import torch
+
+    try:
+        # Read whole, not mapped: torch.save overwrites in place, which would crash a process that maps the file.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            saved = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:
+        if not (code := re.search(r"GLOBAL ([\w.]+)", str(error))):
+            raise _damaged(path, pickle.UnpicklingError("not a pickle of tensors")) from None
+        raise GlassGPTError(
+            f"{path} needs the code {code[1]}, and glassgpt runs none from a file; save model.state_dict() instead"
+        ) from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise _damaged(path, error) from None
+
+    outer = saved if isinstance(saved, dict) else {}
+    state = next((outer[key] for key in STATE_KEYS if isinstance(outer.get(key), dict)), outer)
+    if not state or not all(isinstance(name, str) and torch.is_tensor(value) for name, value in state.items()):
+        raise GlassGPTError(f"{path} holds no state dict, neither bare nor under {', '.join(STATE_KEYS)}")
+
+    def read(value: torch.Tensor) -> np.ndarray:
+        return value.float().numpy(force=True)
+
+    tensors = {}
+    for bare, name in _weights(path, list(state)).items():
+        value = state[name]
+        if value.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise _not_floats(path, name, value.dtype)
+        dense = value.layout == torch.strided and not (value.is_meta or value.is_nested)
+        if not dense or value.nbytes > value.untyped_storage().nbytes():
+            raise GlassGPTError(f"tensor {name!r} in {path} does not store all its values; save dense tensors")
+        tensors[bare] = Tensor(tuple(value.shape), partial(read, value))
+    settings = outer.get("model_args") or getattr(state, "_metadata", {})
+    if isinstance(settings, dict) and "model_args" not in outer:
+        settings = settings.get("glassgpt")
+    return tensors, settings if isinstance(settings, dict) else {}
+
+
+def _not_floats(path: Path, name: str, dtype: object) -> GlassGPTError:
+    return GlassGPTError(f"tensor {name!r} in {path} is {dtype}; use the model's 16- or 32-bit float weights")
