@@ -8,7 +8,7 @@ import torch
 
 from glassgpt.config import ModelConfig
 
-GPU_SLOTS, OTHER_SLOTS = 64, 16
+GPU_SLOTS, OTHER_SLOTS = 65, 17  # a full batch, and the slot that the scheduler keeps free
 OTHER_BYTES = 4 << 30
 
 

@@ -48,7 +48,7 @@ class TorchBackend(Backend):
 
         gpu = self.device.type == "cuda"
         self.step_tokens = 4096 if gpu else 512
-        self.padded_width = 16 if gpu else 1  # the longest segment worth padding, which is nearly free on a GPU
+        self.padded_width = 64 if gpu else 1  # the longest segment worth padding, which is nearly free on a GPU
         self.pool = torch.cuda.graph_pool_handle() if gpu else None
         self.graphs: dict[tuple[int, int, int], Graph] = {}
 

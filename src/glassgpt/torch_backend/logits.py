@@ -35,17 +35,19 @@ class TorchLogits(Logits):
 
     def shortlists(self) -> list[tuple[Ids, Floats]]:
         result = []
-        size = self.model.cfg.vocab_size
+        size = min(SHORTLIST + TIE_ROOM, self.model.cfg.vocab_size)
         with self.runtime.active():
             for _, logits in self._chunks():
-                top = logits.topk(min(SHORTLIST + TIE_ROOM, size), sorted=False)
-                for row, (ids, values) in enumerate(zip(_host(top.indices), _host(top.values), strict=True)):
-                    if len(ids) < size and (values > values.min()).sum() < SHORTLIST:  # a tie may have been cut
-                        whole = _host(logits[row])
-                        ids = np.flatnonzero(~(whole < values.min()))
-                        values = whole[ids]
-                    order = ids.argsort()
-                    result.append((ids[order], values[order]))
+                top = logits.topk(size, sorted=False)
+                ids, order = top.indices.sort(1)
+                values = _host(top.values.gather(1, order))
+                lists = list(zip(_host(ids), values, strict=True))
+                floors = values.min(1, keepdims=True)
+                for row in np.flatnonzero((values > floors).sum(1) < SHORTLIST):  # a tie may have been cut
+                    whole = _host(logits[row])
+                    kept = np.flatnonzero(~(whole < floors[row]))  # NaN is kept too, for the sampler to report
+                    lists[row] = kept, whole[kept]
+                result += lists
         return result
 
     def score(self, targets: Sequence[int]) -> TargetScores:
