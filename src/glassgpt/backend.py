@@ -11,6 +11,7 @@ from glassgpt.config import ModelConfig
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 SHORTLIST = 64  # tokens that `Logits.shortlists` always holds
 
@@ -30,6 +31,7 @@ class TargetScores(NamedTuple):
     logprobs: NDArray[np.float64]
     ranks: Ids  # 1 is the likeliest
     entropies: NDArray[np.float64]  # in nats
+    marked: NDArray[np.float64]  # the log of the total probability of the tokens in the mask; NaN without one
 
 
 class Trace(NamedTuple):
@@ -52,8 +54,8 @@ class Logits(ABC):
         """For each row, ids in rising order and their logits: at least the SHORTLIST likeliest, with their ties."""
 
     @abstractmethod
-    def score(self, targets: Sequence[int]) -> TargetScores:
-        """How each row rates its target, without keeping a [rows, V] array."""
+    def score(self, targets: Sequence[int], mask: Mask | None = None) -> TargetScores:
+        """How each row rates its target, and the tokens of a [V] mask, without keeping a [rows, V] array."""
 
 
 class Backend(ABC):

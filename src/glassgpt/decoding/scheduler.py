@@ -9,7 +9,7 @@ from time import perf_counter
 
 import numpy as np
 
-from glassgpt.backend import Backend, Floats, Logits, Segment, TargetScores
+from glassgpt.backend import Backend, Floats, Logits, Mask, Segment, TargetScores
 from glassgpt.decoding.drafting import Drafting
 from glassgpt.decoding.request import Candidates, Request
 from glassgpt.decoding.running import Running, fetch_candidates
@@ -29,6 +29,7 @@ class Scheduler:
         self.slots = Slots(backend)
         # Where the batch's shape changes the rounding, drafts would make a seed's text depend on timing.
         self.drafting = Drafting(backend) if drafts and backend.batch_invariant else None
+        self.mask: Mask | None = None  # the tokens that `TargetScores.marked` sums; set once, by the first to need it
         self.tokens_read = 0
         self._lock, self._queue = threading.Lock(), threading.Lock()
 
@@ -196,7 +197,7 @@ class Scheduler:
         fused = [job for job in scored if job[0].alternatives is None]
         if fused:  # in one call, so that the head's weights are read once for all
             wanted = logits.select([row for _, rows, _ in fused for row in rows])
-            scores, at = wanted.score([target for _, _, targets in fused for target in targets]), 0
+            scores, at = wanted.score([target for _, _, targets in fused for target in targets], self.mask), 0
             for request, rows, _ in fused:
                 request.scores.append(TargetScores._make(column[at : at + len(rows)] for column in scores))
                 at += len(rows)

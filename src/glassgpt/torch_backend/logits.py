@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassgpt.backend import SHORTLIST, Floats, Ids, Logits, TargetScores
+from glassgpt.backend import SHORTLIST, Floats, Ids, Logits, Mask, TargetScores
 from glassgpt.nn.model import GPTModel
 from glassgpt.torch_backend.runtime import Runtime
 
@@ -50,17 +50,20 @@ class TorchLogits(Logits):
                 result += lists
         return result
 
-    def score(self, targets: Sequence[int]) -> TargetScores:
+    def score(self, targets: Sequence[int], mask: Mask | None = None) -> TargetScores:
         count = len(self.hidden)
-        scores = TargetScores(np.empty(count), np.empty(count, np.int64), np.empty(count))
+        scores = TargetScores(np.empty(count), np.empty(count, np.int64), np.empty(count), np.full(count, np.nan))
         with self.runtime.active():
             wanted = torch.tensor(targets, dtype=torch.int64, device=self.hidden.device)[:, None]
+            marks = None if mask is None else torch.tensor(mask, dtype=torch.float32, device=self.hidden.device)
             for rows, logits in self._chunks():
                 scores.ranks[rows] = 1 + _host((logits > logits.gather(1, wanted[rows])).sum(1))
                 logits -= logits.amax(1, keepdim=True)
                 weights = logits.exp()
                 total = _host(weights.sum(1)).astype(np.float64)
                 scores.logprobs[rows] = _host(logits.gather(1, wanted[rows]))[:, 0] - np.log(total)
+                if marks is not None:
+                    scores.marked[rows] = _host((weights * marks).sum(1).log()) - np.log(total)
                 scores.entropies[rows] = np.log(total) - _host(weights.mul_(logits).sum(1)) / total
         return scores
 
