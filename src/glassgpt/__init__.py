@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from glassgpt.config import GPT_CONFIG_124M as GPT_CONFIG_124M
     from glassgpt.config import ModelConfig as ModelConfig
     from glassgpt.errors import GlassGPTError as GlassGPTError
+    from glassgpt.summary import summarize as summarize
+    from glassgpt.training import train as train
 
 __version__ = "0.1.0"
 
@@ -19,6 +21,8 @@ _HOMES = {
     "Model": "api",
     "ModelConfig": "config",
     "load": "api",
+    "summarize": "summary",
+    "train": "training",
 }
 __all__ = list(_HOMES)
 

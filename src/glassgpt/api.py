@@ -19,6 +19,7 @@ from glassgpt.decoding.sampling import Sampling, likeliest
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.errors import GlassGPTError, check_choice, check_int, require
 from glassgpt.files import PathLike
+from glassgpt.inspection import Head, Inspection
 from glassgpt.sources import open_checkpoint
 from glassgpt.tokenizer import Tokenizer, check_ids
 
@@ -104,6 +105,10 @@ class Model:
         request = self.request(prompt, Sampling(max_tokens, **settings))
         warn_if_cut(request.dropped)
         return (request.pieces[i] for i in self.scheduler.stream(request) if request.pieces[i])
+
+    def inspect(self, prompt: Prompt, off: Iterable[Head] = ()) -> Inspection:
+        """Embeddings, attention, hidden states and the logit lens, with the (layer, head) pairs in `off` zeroed."""
+        return Inspection(self.checkpoint, self.scheduler, *self.window(prompt), off)
 
     def save(self, folder: PathLike) -> None:
         """Write the float32 weights and the tokenizer as a Hugging Face GPT-2 folder."""

@@ -16,6 +16,8 @@ from glassgpt.errors import GlassGPTError
 COMMANDS = [
     "predict",
     "generate",
+    "summary",
+    "train",
 ]
 
 

@@ -1,0 +1,77 @@
+"""Figures for an inspection. They use no global pyplot state, and a notebook shows each once."""
+
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from glassgpt.backend import Floats
+
+COLOURS = "Blues"
+MOST_LABELS = 48  # with more tokens than this, an axis shows positions
+PLAIN = {"parse_math": False, "usetex": False, "fontsize": 8}  # a token such as "$^$" is not a formula
+
+
+class Plot(Figure):
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def attention(tokens: Sequence[str], heads: Sequence[tuple[int, int]], weights: Floats) -> Figure:
+    columns = math.ceil(math.sqrt(len(heads)))
+    rows = math.ceil(len(heads) / columns)
+    labelled = len(tokens) <= (MOST_LABELS if len(heads) == 1 else MOST_LABELS // 3)
+    side = 6 if len(heads) == 1 else 2.4
+    figure = Plot((columns * side + 1.5, rows * side + 0.7), layout="compressed")
+    future = ~np.tri(len(tokens), dtype=bool)
+    for i, ((layer, head), matrix) in enumerate(zip(heads, weights, strict=True)):
+        axes = figure.add_subplot(rows, columns, i + 1)
+        image = axes.imshow(np.ma.array(matrix, mask=future), cmap=COLOURS, vmin=0, vmax=1)
+        axes.set_title(f"layer {layer}, head {head}", fontsize=10)
+        if labelled:
+            axes.set_xticks(range(len(tokens)), labels(tokens), rotation=90, **PLAIN)
+            axes.set_yticks(range(len(tokens)), labels(tokens), **PLAIN)
+        axes.tick_params(labelleft=i % columns == 0, labelbottom=i + columns >= len(heads))
+    figure.supylabel("this token", fontsize=10)
+    figure.supxlabel("attends to", fontsize=10)
+    figure.colorbar(image, ax=figure.axes, format=PercentFormatter(1), shrink=0.6)
+    return figure
+
+
+def lens(tokens: Sequence[str], guesses: Sequence[Sequence[str]], probabilities: Floats) -> Figure:
+    figure = Plot((len(tokens) * 0.95 + 2.2, len(guesses) * 0.32 + 1.1), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(probabilities, cmap=COLOURS, vmin=0, vmax=1, aspect="auto", origin="lower")
+    for y, row in enumerate(guesses):
+        for x, guess in enumerate(labels(row)):
+            colour = "white" if probabilities[y, x] > 0.6 else "black"
+            axes.text(x, y, guess, ha="center", va="center", color=colour, **PLAIN)  # type: ignore[arg-type]
+    axes.set_xticks(range(len(tokens)), labels(tokens), **PLAIN)
+    axes.set_yticks(range(len(guesses)), ["embeddings", *(f"layer {i}" for i in range(len(guesses) - 1))], fontsize=8)
+    axes.set(title="The likeliest next token, layer by layer", xlabel="after this token")
+    figure.colorbar(image, format=PercentFormatter(1))
+    return figure
+
+
+def bars(tokens: Sequence[str], probabilities: Floats) -> Figure:
+    figure = Plot((6, len(tokens) * 0.3 + 1), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(range(len(tokens)), probabilities, color="#3182bd"), fmt="{:.1%}", padding=3, fontsize=8)
+    axes.set_yticks(range(len(tokens)), labels(tokens, 24), **PLAIN)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(x=0.1, y=0.02)
+    axes.invert_yaxis()
+    axes.set_title("The next token")
+    return figure
+
+
+def labels(tokens: Sequence[str], longest: int = 13) -> list[str]:
+    """Each token on one short line, with its spaces and control characters showing."""
+    spelled = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in token).replace(" ", "·") for token in tokens)
+    return [text if len(text) <= longest else text[: longest - 1] + "…" for text in spelled]
