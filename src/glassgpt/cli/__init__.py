@@ -16,6 +16,9 @@ from glassgpt.errors import GlassGPTError
 COMMANDS = [
     "predict",
     "generate",
+    "score",
+    "eval",
+    "serve",
     "summary",
     "train",
 ]

@@ -1,0 +1,71 @@
+"""The head and the cross-entropy in one step, a few rows at a time, so that all logits never exist at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}  # how many logits exist at a time
+VOCABULARY_MULTIPLE = 64  # matrix units are much slower on a width such as 50,257
+
+
+def head_loss(features: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of -log p(target) over features [N, D] and targets [N], with the products done in `dtype`."""
+    return _HeadLoss.apply(features, head.weight, head.bias, targets, dtype, torch.is_grad_enabled())
+
+
+class _HeadLoss(torch.autograd.Function):
+    """The gradient at the logits is just p - onehot(target), so each chunk's gradients are made with its loss."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        dtype: torch.dtype,
+        learn: bool,
+    ) -> Tensor:
+        size = len(weight)
+        matrix, offsets = _padded_head(weight, bias, dtype)
+        d_features, d_weight, d_bias = (
+            torch.zeros_like(tensor) if tensor is not None and learn and wanted else None
+            for tensor, wanted in zip((features, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        total = torch.zeros((), device=features.device)
+        rows = max(1, CHUNK_LOGITS[features.device.type] // len(matrix))
+        for start in range(0, len(features), rows):
+            x, target = features[start : start + rows].to(dtype), targets[start : start + rows, None]
+            p = torch.addmm(offsets, x, matrix.T).softmax(-1)  # [rows, V]
+            p_target = p.gather(1, target)
+            total -= p_target.float().clamp(min=1e-37).log().sum()
+            d_logits = p.scatter_(1, target, p_target - 1)
+            if d_features is not None:
+                d_features[start : start + rows] = d_logits @ matrix
+            if d_weight is not None:
+                d_weight += (d_logits.T @ x)[:size]
+            if d_bias is not None:
+                d_bias += d_logits.sum(0, dtype=torch.float32)[:size]
+        ctx.gradients = d_features, d_weight, d_bias
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *d_total: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(*d_total) for gradient in gradients), None, None, None
+
+
+def _padded_head(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A working copy of the head, with extra rows that hold no probability. The model itself is never padded."""
+    size, padding = len(weight), -len(weight) % VOCABULARY_MULTIPLE
+    matrix = weight.new_empty(size + padding, weight.shape[1], dtype=dtype)
+    # Taking the mean row from every row changes no probability. It brings GPT-2's logits from about -100, where
+    # bfloat16 counts in halves, to about 0.
+    mean = weight.mean(0)
+    for block, copy in zip(weight.split(4096), matrix[:size].split(4096), strict=True):  # no float32 copy of it all
+        copy.copy_(block - mean)
+    matrix[size:] = 0
+    offsets = weight.new_zeros(size) if bias is None else bias
+    return matrix, F.pad(offsets, (0, padding), value=-torch.inf).to(dtype)
