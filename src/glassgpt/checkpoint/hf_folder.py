@@ -30,6 +30,10 @@ def current(folder: Path) -> Path:
     return folder / STAGE if (folder / STAGE / WEIGHTS).exists() else folder
 
 
+def has_model(folder: Path) -> bool:
+    return (current(folder) / hf_config.FILE).exists()
+
+
 def shards(path: Path) -> list[str]:
     """The names of the files that one of WEIGHT_FILES stands for."""
     if path.suffix != ".json":

@@ -42,13 +42,16 @@ class Naming:
             ours = ours.replace(part, theirs)
         return ours
 
+    def flips(self, ours: str) -> bool:
+        return self.transposed and ours.startswith("trf_blocks")
+
     def read(self, found: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
         """Give a file's tensors our names. A missing, extra or misshapen one is refused under the file's name."""
         shapes, groups = config.tensor_shapes(), self._groups(config)
         check_shapes(found, {name: self._shape(parts, shapes) for name, parts in groups.items()})
         tensors = {}
         for name, parts in groups.items():
-            whole = found[name].transposed() if self._flips(parts) else found[name]
+            whole = found[name].transposed() if self.flips(parts[0]) else found[name]
             rows = shapes[parts[0]][0]
             tensors |= {part: whole.rows(i * rows, (i + 1) * rows) for i, part in enumerate(parts)}
         return tensors
@@ -60,7 +63,7 @@ class Naming:
         def stacked(parts: list[str]) -> np.ndarray:
             arrays = [checkpoint.array_or_zeros(part, shapes[part][0]) for part in parts]
             array = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-            return np.ascontiguousarray(array.T if self._flips(parts) else array)
+            return np.ascontiguousarray(array.T if self.flips(parts[0]) else array)
 
         groups = self._groups(config)
         return {name: Tensor(self._shape(parts, shapes), partial(stacked, parts)) for name, parts in groups.items()}
@@ -71,12 +74,9 @@ class Naming:
             groups[self.name(ours)].append(ours)
         return groups
 
-    def _flips(self, parts: list[str]) -> bool:
-        return self.transposed and parts[0].startswith("trf_blocks")
-
     def _shape(self, parts: list[str], shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
         rows, *rest = shapes[parts[0]]
-        return (rows * len(parts), *rest)[:: -1 if self._flips(parts) else 1]
+        return (rows * len(parts), *rest)[:: -1 if self.flips(parts[0]) else 1]
 
 
 def with_biases(config: ModelConfig, flags: tuple[str, ...] = BIAS_FLAGS) -> ModelConfig:

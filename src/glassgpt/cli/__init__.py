@@ -21,6 +21,7 @@ COMMANDS = [
     "serve",
     "summary",
     "train",
+    "convert",
 ]
 
 

@@ -1,0 +1,63 @@
+"""Writing a checkpoint in the format that the user names."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from glassgpt.checkpoint import Checkpoint, Tensor, book, gguf, hf, hf_folder
+from glassgpt.errors import GlassGPTError, check_choice
+from glassgpt.progress import progress
+
+FORMATS = ("hf", "gguf", "pth")
+SUFFIXES = {".gguf": "gguf", ".pth": "pth", ".pt": "pth"}
+
+
+def choose_format(out: Path, to: str | None, dtype: str) -> str:
+    """Check the options, before any time is spent on the model."""
+    implied = SUFFIXES.get(out.suffix.lower())
+    to = to or implied or "hf"
+    check_choice("--to", to, FORMATS)
+    check_choice("--dtype", dtype, gguf.DTYPES)
+    if implied not in (None, to):
+        raise GlassGPTError(f"{out} is named like a {implied} file, but --to is {to}; change one of them")
+    if dtype != "f32" and to != "gguf":
+        raise GlassGPTError(f"--dtype {dtype} is for --to gguf only")
+    if out.exists() and out.is_dir() != (to == "hf"):
+        needed = "folder" if to == "hf" else "file"
+        raise GlassGPTError(f"--to {to} writes a {needed}, and {out} is not one; choose another path")
+    return to
+
+
+def check_spared(source: Path | None, out: Path, overwrite: bool) -> None:
+    """Refuse to write over the source, and over anything else unless asked to."""
+    if not (out.is_file() or hf_folder.has_model(out)):
+        return
+    if source and (out.samefile(source) or (source.is_file() and out.samefile(source.parent))):
+        raise GlassGPTError(f"writing {out} would replace the source; choose another path")
+    if not overwrite:
+        raise GlassGPTError(f"{out} already exists; choose another path, or add --overwrite")
+
+
+def write_checkpoint(checkpoint: Checkpoint, out: Path, to: str, dtype: str = "f32") -> None:
+    # Finding the tokenizer may download it, which has a bar of its own.
+    tokenizer = checkpoint.own_tokenizer if to == "pth" else checkpoint.tokenizer
+    with progress(f"Writing {out}", sum(math.prod(t.shape) for t in checkpoint.tensors.values())) as advance:
+        tensors = {name: _reporting(tensor, advance) for name, tensor in checkpoint.tensors.items()}
+        checkpoint = replace(checkpoint, tensors=tensors, own_tokenizer=tokenizer)
+        if to == "gguf":
+            gguf.write(checkpoint, out, dtype)
+        elif to == "pth":
+            book.write(checkpoint, out)
+        else:
+            hf.write(checkpoint, out)
+
+
+def _reporting(tensor: Tensor, advance: Callable[[float], None]) -> Tensor:
+    def read() -> np.ndarray:
+        advance(math.prod(tensor.shape))
+        return tensor.read()
+
+    return Tensor(tensor.shape, read)

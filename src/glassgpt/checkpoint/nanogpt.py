@@ -1,0 +1,29 @@
+"""The ckpt.pt that nanoGPT's train.py writes."""
+
+from glassgpt.checkpoint import Checkpoint, state_dict
+from glassgpt.checkpoint.naming import BIAS_FLAGS, GPT2_NAMES, Naming
+from glassgpt.checkpoint.weight_files import WeightFile
+from glassgpt.errors import GlassGPTError
+from glassgpt.tokenizer import Tokenizer
+
+NAMING = Naming(GPT2_NAMES)
+ARGUMENTS = {
+    "vocab_size": "vocab_size",
+    "context_length": "block_size",
+    "emb_dim": "n_embd",
+    "n_heads": "n_head",
+    "n_layers": "n_layer",
+    "drop_rate": "dropout",
+    **dict.fromkeys(BIAS_FLAGS, "bias"),
+}
+
+
+def read(weights: WeightFile, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:
+    arguments = weights.settings
+    if not arguments:  # nanoGPT's relatives use the same names with another GELU
+        raise GlassGPTError(
+            "this state dict has nanoGPT's names but no model_args, so its activation is unknown; "
+            "open the ckpt.pt that nanoGPT's train.py wrote"
+        )
+    known = {name: arguments[key] for name, key in ARGUMENTS.items() if arguments.get(key) is not None}
+    return state_dict.read(weights, NAMING, tokenizer, heads, activation="gelu_erf", **known)
