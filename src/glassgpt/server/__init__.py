@@ -1,0 +1,1 @@
+"""The OpenAI completions API and the explorer page, on FastAPI and uvicorn."""

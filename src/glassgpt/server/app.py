@@ -1,0 +1,54 @@
+"""The ASGI app: the routes, behind the guards."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from glassgpt import __version__
+from glassgpt.api import Model
+from glassgpt.errors import GlassGPTError
+from glassgpt.server import status
+from glassgpt.server.errors import ApiError, explain
+from glassgpt.server.guards import Guards
+from glassgpt.server.metrics import Metrics
+from glassgpt.server.models import Workers
+from glassgpt.server.settings import Settings
+from glassgpt.server.worker import Worker
+
+ROUTERS = [
+    status.router,
+]
+
+
+def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
+    """An app for models by the names that clients call them. The first is the default."""
+    if not models:
+        raise GlassGPTError("there is no model to serve")
+    metrics = Metrics()
+    workers = Workers({name: Worker(name, model, settings.max_queue, metrics) for name, model in models.items()})
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with ExitStack() as stack:
+            for worker in workers.values():
+                stack.enter_context(worker.started())
+            yield
+
+    # FastAPI's documentation pages load their scripts from another site.
+    app = FastAPI(title="glassgpt", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.workers, app.state.metrics = workers, metrics
+    app.add_middleware(Guards, settings, metrics)
+    for kind in (ApiError, GlassGPTError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, refuse)
+    for router in ROUTERS:
+        app.include_router(router)
+    return app
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    return explain(error).response()
