@@ -17,6 +17,8 @@ from glassgpt.checkpoint import Checkpoint, hf
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling, likeliest
 from glassgpt.decoding.scheduler import Scheduler
+from glassgpt.decoding.scores import Score
+from glassgpt.decoding.scoring import Scorer
 from glassgpt.errors import GlassGPTError, check_choice, check_int, require
 from glassgpt.files import PathLike
 from glassgpt.inspection import Head, Inspection
@@ -62,6 +64,7 @@ class Model:
         self.tokenizer = checkpoint.tokenizer
         self.backend = backend
         self.scheduler = Scheduler(backend, drafts)
+        self.scorer = Scorer(self.scheduler, self.tokenizer)
 
     def __repr__(self) -> str:
         return f"Model({self.config})"
@@ -109,6 +112,20 @@ class Model:
     def inspect(self, prompt: Prompt, off: Iterable[Head] = ()) -> Inspection:
         """Embeddings, attention, hidden states and the logit lens, with the (layer, head) pairs in `off` zeroed."""
         return Inspection(self.checkpoint, self.scheduler, *self.window(prompt), off)
+
+    def score(self, text: Prompt, bos: bool = False, stride: int | None = None) -> Score:
+        """Rate every token and word of a text of any length.
+
+        bos: put end-of-text first, so that the first token is scored too.
+        stride: how many tokens each window after the first scores; by default, half the context.
+        """
+        return self.score_batch([text], bos, stride)[0]
+
+    def score_batch(self, texts: Iterable[Prompt], bos: bool = False, stride: int | None = None) -> list[Score]:
+        """Score many texts at once, each as `score` would."""
+        if isinstance(texts, str):
+            raise GlassGPTError("score_batch takes a list of texts; for one text, use score")
+        return list(self.scorer.score([[self.encode(text)] for text in texts], bos, stride))
 
     def save(self, folder: PathLike) -> None:
         """Write the float32 weights and the tokenizer as a Hugging Face GPT-2 folder."""
