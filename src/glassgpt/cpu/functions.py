@@ -1,0 +1,53 @@
+"""exp, the activations and the norm, on Vectors."""
+
+from typing import Any
+
+import numpy as np
+
+from glassgpt.config import ACTIVATIONS
+from glassgpt.cpu.compiling import routine
+from glassgpt.cpu.simd import ROUNDER, at, first, fma, larger, load, magnitude, smaller, splat, store, times_power_of_two, total
+from glassgpt.cpu.target import BLOCK
+
+Vector = Any
+
+GELU_TANH, GELU_ERF, RELU = (ACTIVATIONS.index(name) for name in ("gelu_tanh", "gelu_erf", "relu"))
+FLOOR = -60.0  # e^-60 is nothing beside 1, yet keeps products clear of the slow subnormal numbers
+
+
+@routine
+def exp(x: Vector) -> Vector:
+    """e^x for x up to 60, to float32's precision: 2ⁿ times a Taylor series for what is left."""
+    x = larger(x, FLOOR)
+    rounded = fma(x, 1.4426950408889634, ROUNDER)
+    n = rounded - ROUNDER
+    r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, x))  # x - n ln 2, in two parts to lose no digits
+    series = fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6)
+    return times_power_of_two(fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0), rounded)
+
+
+@routine
+def activate(x: Vector, activation: int) -> Vector:
+    if activation == GELU_TANH:  # (1 + tanh u) / 2 = 1 / (1 + e^-2u), with u = √(2/π) (x + 0.044715 x³)
+        return x / (1.0 + exp(smaller(x * fma(x * x, -0.07135481627260025, -1.5957691216057308), -FLOOR)))
+    if activation == GELU_ERF:  # the normal tail by Abramowitz and Stegun's 26.2.17, good to 1e-7
+        t = 1.0 / fma(magnitude(x), 0.2316419, 1.0)
+        series = fma(fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.319381530)
+        return larger(x, 0.0) - magnitude(x) * series * t * 0.3989422804014327 * exp(x * x * -0.5)
+    return larger(x, 0.0)
+
+
+@routine
+def layer_norm(x: np.ndarray, norm: np.ndarray, width: int, eps: float, out: np.ndarray) -> None:
+    """Normalise one row, whose padding past `width` is zero. `norm` holds the scale and the shift."""
+    sums = splat(0.0)
+    for i in range(0, width, BLOCK):
+        sums = sums + load(at(x, i))
+    mean = total(sums) / width
+    sums = splat(0.0)
+    for i in range(0, width, BLOCK):
+        deviation = first(load(at(x, i)) - mean, width - i, 0.0)
+        sums = fma(deviation, deviation, sums)
+    factor = 1 / np.sqrt(total(sums) / width + eps)
+    for i in range(0, width, BLOCK):
+        store(at(out, i), fma((load(at(x, i)) - mean) * factor, load(at(norm, 0, i)), load(at(norm, 1, i))))
