@@ -129,7 +129,10 @@ class Inspection:
 
     def _trace(self, watch: Sequence[Head]) -> Trace:
         with self._scheduler.exclusive() as slot:
-            return self._scheduler.backend.trace(slot, self.ids, watch, self.off)
+            trace = self._scheduler.backend.trace(slot, self.ids, watch, self.off)
+            if not self.off:  # the cache is then what reading the prompt leaves, so later calls need not read it again
+                self._scheduler.slots.held[slot] = list(self.ids)
+            return trace
 
     def _rows(self, hidden: Floats) -> Floats:
         """Kernels do no bounds checks, so every array of the caller's passes here."""

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from glassgpt import __version__
 from glassgpt.api import Model
 from glassgpt.errors import GlassGPTError
-from glassgpt.server import status
+from glassgpt.server import chat, completions, explorer, status, tokens
 from glassgpt.server.errors import ApiError, explain
 from glassgpt.server.guards import Guards
 from glassgpt.server.metrics import Metrics
@@ -21,7 +21,11 @@ from glassgpt.server.settings import Settings
 from glassgpt.server.worker import Worker
 
 ROUTERS = [
+    completions.router,
+    chat.router,
+    tokens.router,
     status.router,
+    explorer.router,
 ]
 
 
