@@ -66,7 +66,7 @@ class HarnessModel(TemplateLM):
     def _request(self, context: str, arguments: dict[str, Any]) -> Request:
         settings = dict(normalize_gen_kwargs(arguments))
         max_tokens, stops = settings.pop("max_gen_toks"), [stop for stop in settings.pop("until") if stop]
-        del settings["do_sample"]  # it has been folded into the temperature
+        settings.setdefault("temperature", 1.0 if settings.pop("do_sample") else 0.0)
         if settings.pop("num_beams", 1) != 1:
             raise GlassGPTError("this task asks for beam search, which glassgpt lacks; set num_beams to 1")
         ids = self.lm.encode(context)
