@@ -74,7 +74,8 @@ class Checkpoint:
 
     def array(self, name: str) -> Floats:
         """Read one tensor. The result may be a transposed view, and must not be written to."""
-        array = self.tensors[name].read().astype(np.float32, copy=False)
+        with np.errstate(over="ignore"):  # a float64 that is too large becomes infinity
+            array = self.tensors[name].read().astype(np.float32, copy=False)
         if not np.isfinite([array.min(), array.max()]).all():
             raise GlassGPTError(f"tensor {name} holds NaN or infinity; the checkpoint is damaged")
         return array

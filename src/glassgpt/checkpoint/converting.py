@@ -25,7 +25,7 @@ def choose_format(out: Path, to: str | None, dtype: str) -> str:
         raise GlassGPTError(f"{out} is named like a {implied} file, but --to is {to}; change one of them")
     if dtype != "f32" and to != "gguf":
         raise GlassGPTError(f"--dtype {dtype} is for --to gguf only")
-    if out.exists() and out.is_dir() != (to == "hf"):
+    if out.exists() and not (out.is_dir() if to == "hf" else out.is_file()):
         needed = "folder" if to == "hf" else "file"
         raise GlassGPTError(f"--to {to} writes a {needed}, and {out} is not one; choose another path")
     return to
@@ -35,7 +35,7 @@ def check_spared(source: Path | None, out: Path, overwrite: bool) -> None:
     """Refuse to write over the source, and over anything else unless asked to."""
     if not (out.is_file() or hf_folder.has_model(out)):
         return
-    if source and (out.samefile(source) or (source.is_file() and out.samefile(source.parent))):
+    if source and _files(source) & _files(out):
         raise GlassGPTError(f"writing {out} would replace the source; choose another path")
     if not overwrite:
         raise GlassGPTError(f"{out} already exists; choose another path, or add --overwrite")
@@ -53,6 +53,11 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, to: str, dtype: str = "f
             book.write(checkpoint, out)
         else:
             hf.write(checkpoint, out)
+
+
+def _files(path: Path) -> set[Path]:
+    names = hf_folder.model_files(path)
+    return {(path / name).resolve() for name in names} | {path.resolve()}
 
 
 def _reporting(tensor: Tensor, advance: Callable[[float], None]) -> Tensor:

@@ -34,6 +34,10 @@ def has_model(folder: Path) -> bool:
     return (current(folder) / hf_config.FILE).exists()
 
 
+def model_files(folder: Path) -> set[str]:
+    return {path.name for pattern in MODEL_FILES for path in folder.glob(pattern)}
+
+
 def shards(path: Path) -> list[str]:
     """The names of the files that one of WEIGHT_FILES stands for."""
     if path.suffix != ".json":
@@ -60,7 +64,7 @@ def replace_model(folder: Path, texts: dict[str, str], write_weights: Callable[[
             stage.mkdir()
             try:
                 # Training saves the same config and tokenizer again and again, and then one rename is enough.
-                same = _model_files(folder) == {*texts, WEIGHTS} and all(
+                same = model_files(folder) == {*texts, WEIGHTS} and all(
                     (folder / name).read_bytes() == text.encode() for name, text in texts.items()
                 )
                 for name, text in texts.items():
@@ -75,10 +79,6 @@ def replace_model(folder: Path, texts: dict[str, str], write_weights: Callable[[
         raise GlassGPTError(f"another process is saving a model in {folder}; wait, or choose another folder") from None
 
 
-def _model_files(folder: Path) -> set[str]:
-    return {path.name for pattern in MODEL_FILES for path in folder.glob(pattern)}
-
-
 def _check_replaceable(folder: Path) -> None:
     path = folder / hf_config.FILE
     if path.exists() and read_json_object(path).get("model_type") not in hf_config.MODEL_TYPES:
@@ -91,11 +91,12 @@ def _finish(folder: Path) -> None:
     if (stage / WEIGHTS).exists():
         if (folder / hf_config.FILE).exists():
             # Weights go first, so that no other program can pair them with the new config.
-            for name in sorted(_model_files(folder), key=lambda name: name not in WEIGHT_FILES):
+            for name in sorted(model_files(folder), key=lambda name: name not in WEIGHT_FILES):
                 (folder / name).unlink()
-        for name in _model_files(stage) - {WEIGHTS}:
-            with atomic(folder / name) as path:
+        for name in model_files(stage) - {WEIGHTS}:
+            with atomic(stage / "copy") as path:
                 shutil.copyfile(stage / name, path)
+            (stage / "copy").replace(folder / name)
         (stage / WEIGHTS).replace(folder / WEIGHTS)
     if stage.exists():
         shutil.rmtree(stage)
