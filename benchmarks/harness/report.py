@@ -99,7 +99,7 @@ def speed_tables(rows):
     keys = [key for key in ROWS if key in rows]
     if not keys:
         return
-    yield "Tokens a second: median (range). † From a short heat, after which only the peers that could be the best went on."
+    yield "Tokens a second: median (range). † From a short heat; only peers that could be the best went on."
     alone = [key for key in keys if key.startswith(("decode", "late"))]
     for group in (alone, [key for key in keys if key not in alone]):
         lines = ([entry.label, *(speed_cell(rows, key, name) for key in group)] for name, entry in ENGINES.items())
