@@ -35,7 +35,8 @@ class Guards:
         exchange, request = Exchange(receive, send), Request(scope, receive)
         try:
             self.check_site(request.headers)
-            if not _PUBLIC.fullmatch(scope["path"]):
+            has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
+            if has_body or not _PUBLIC.fullmatch(scope["path"]):  # nothing of a stranger's is held in memory
                 self.check_key(request.headers)
             await exchange.run(self.app, scope, await read_body(request))
         except ClientDisconnect:

@@ -44,7 +44,7 @@ class Worker:
     @contextmanager
     def submit(self, requests: Sequence[Request], streamed: bool = True) -> Iterator[Job]:
         """Queue requests. Leaving the block, as a route does when its client disconnects, cancels what is left."""
-        self._check_room()
+        self.check_room()
         job = Job(requests, streamed)
         self._jobs.add(job)
         self._wake.set()
@@ -56,7 +56,7 @@ class Worker:
 
     async def call(self, function: Callable[[], T]) -> T:
         """Run a function that uses the model, between two steps."""
-        self._check_room()
+        self.check_room()
         future = Future[T]()
         self._calls[future] = function
         self._wake.set()
@@ -82,7 +82,7 @@ class Worker:
             self._wake.set()
             thread.join()
 
-    def _check_room(self) -> None:
+    def check_room(self) -> None:
         if self.waiting() >= self.max_queue:
             message = f"the queue of {self.max_queue:,} sequences is full; try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
