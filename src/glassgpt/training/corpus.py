@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,16 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from glassgpt.chunks import split_text
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import atomic, read_chunks
 from glassgpt.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, holds_records, read_records
 from glassgpt.template import DEFAULT_TEMPLATE, PLAIN_TEMPLATE, apply_template
+from glassgpt.tokenizer import Tokenizer
 
 FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", *JSON_SUFFIXES, *TABLE_SUFFIXES)
-PIECE = 1 << 16  # characters
-LONGEST_WORD = 1 << 20
-# Byte-level BPE never joins a visible character to white space after it, so a cut there changes no token.
-_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
 
 class Piece(NamedTuple):
@@ -67,13 +64,14 @@ class Corpus:
                 digest.update(os.fsencode(path.suffix) + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self, tokenizer: Tokenizer) -> Iterator[Piece]:
+        """Documents are cut where that changes none of this tokenizer's ids."""
         for path in self.files:
             if holds_records(path):
                 for record in read_records(path, self.encoding, ("instruction", "prompt", "text")):
-                    yield from _from_record(record)
+                    yield from _from_record(record, tokenizer)
             else:
-                yield from _from_document(str(path), read_chunks(path, self.encoding))
+                yield from _from_document(str(path), read_chunks(path, self.encoding), tokenizer)
 
 
 def absolute_paths(paths: Iterable[str], spool: Path) -> tuple[str, ...]:
@@ -97,22 +95,14 @@ def _walk(folder: Path, out: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _from_document(where: str, chunks: Iterable[str]) -> Iterator[Piece]:
-    rest, opens = "", True
-    for chunk in chunks:
-        if "\0" in chunk:
+def _from_document(where: str, chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
+    for number, text in enumerate(split_text(chunks, tokenizer)):
+        if "\0" in text:
             raise GlassGPTError(f"{where} holds NUL characters; if it is text in UTF-16, give --encoding utf-16le")
-        rest += chunk
-        if len(rest) >= PIECE:
-            word_end = _LAST_WORD_END.match(rest, max(0, len(rest) - len(chunk) - 1))
-            if cut := word_end.end() if word_end else len(rest) * (len(rest) >= LONGEST_WORD):
-                yield Piece(where, rest[:cut], opens)
-                rest, opens = rest[cut:], False
-    if rest:
-        yield Piece(where, rest, opens)
+        yield Piece(where, text, opens=number == 0)
 
 
-def _from_record(record: Record) -> Iterator[Piece]:
+def _from_record(record: Record, tokenizer: Tokenizer) -> Iterator[Piece]:
     where = f"{record.path}, line {record.line}"
     answer = record.find("output", "completion", "response")
     if record.find("instruction") and answer:
@@ -122,8 +112,7 @@ def _from_record(record: Record) -> Iterator[Piece]:
     elif record.find("prompt") and answer:
         yield Piece(where, _text(record, answer), prompt=_text(record, "prompt"), template=PLAIN_TEMPLATE)
     elif record.find("text"):
-        text = _text(record, "text")
-        yield from _from_document(where, (text[i : i + PIECE] for i in range(0, len(text), PIECE)))
+        yield from _from_document(where, [_text(record, "text")], tokenizer)
     else:
         wanted = "text, or prompt and completion, or instruction and output"
         raise record.error(f"a row needs the fields {wanted}; this one has {record.listing}")

@@ -35,6 +35,6 @@ def use_cpu_layers(model: GPTModel) -> None:
     for module in list(model.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.Dropout):
-                setattr(module, name, Dropout(child.p))
+                setattr(module, name, Dropout(child.p).train(child.training))
         if isinstance(module, MultiHeadAttention):
             module.attend = partial(attend, module)  # type: ignore[method-assign]

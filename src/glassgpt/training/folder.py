@@ -21,6 +21,8 @@ from glassgpt.nn import GPTModel
 from glassgpt.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
+# What a kill during a save leaves: the temporary files of `atomic`, and of safetensors.
+LEFTOVERS = (".log.jsonl.*.tmp", ".loss.png.*.tmp", "training/**/.*.????????.tmp", "training/.tmp??????")
 
 
 @dataclass
@@ -49,7 +51,9 @@ class RunFolder:
         self.tokens = self.inner / "tokens"
 
     def occupied(self) -> bool:
-        return self.state.exists() or any(p != self.inner and not p.name.startswith(".") for p in self.path.glob("*"))
+        """Whether there is more than a run that was refused before its first step leaves behind."""
+        ours = [self.inner] if (self.inner / "lock").exists() else []
+        return self.state.exists() or any(p not in ours and not p.name.startswith(".") for p in self.path.glob("*"))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -61,8 +65,9 @@ class RunFolder:
         except Timeout:
             raise GlassGPTError(f"another run is writing to {self.path}; stop it, or choose another --out") from None
         with lock:
-            for leftover in self.inner.rglob(".*tmp*"):  # from a kill during a save
-                leftover.unlink()
+            for pattern in LEFTOVERS:
+                for leftover in self.path.glob(pattern):
+                    leftover.unlink()
             yield
 
     def write_state(self, state: State, model: GPTModel, learned: dict[str, TorchTensor]) -> None:

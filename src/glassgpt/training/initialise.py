@@ -15,7 +15,7 @@ def initialise(model: GPTModel) -> None:
     """Every block starts by adding nothing, and every other matrix keeps the size of its input."""
     model.tok_emb.weight.normal_(std=EMBEDDING_STD)
     model.pos_emb.weight.normal_(std=EMBEDDING_STD)
-    model.final_norm.scale.fill_(min(1, (128 / model.cfg.emb_dim) ** 0.5))  # first logits as mild at any width
+    model.final_norm.scale.fill_(min(1, 128 / model.cfg.emb_dim))  # a wider model's first logits are no larger
     std = model.cfg.emb_dim**-0.5
     for block in model.get_submodule("trf_blocks").children():
         for name, scale in (("attn.W_query", 0.3), ("attn.W_key", 0.3), ("attn.W_value", 1), ("ff.layers.0", 1)):

@@ -16,10 +16,11 @@ import torch
 from glassgpt.api import load
 from glassgpt.backend import Ids
 from glassgpt.checkpoint import hf, hf_folder
-from glassgpt.errors import GlassGPTError, require
+from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import from_checkpoint, to_checkpoint
 from glassgpt.training.batches import count_inputs, count_targets
+from glassgpt.training.cpu_memory import memory_kept
 from glassgpt.training.folder import RunFolder
 from glassgpt.training.plan import flops_per_token
 from glassgpt.training.report import FolderReport, Report
@@ -59,9 +60,6 @@ def run(settings: TrainSettings) -> TrainResult:
         report = FolderReport(folder.path, settings.quiet) if world.leads else Report()
 
         def begin() -> Start:
-            require("matplotlib", "torch", "training")
-            if settings.tensorboard:
-                require("tensorboard", "tensorboard", "--tensorboard")
             check_folder(settings, folder)  # before the lock, which leaves a file behind
             stack.enter_context(folder.claimed())
             check_folder(settings, folder)
@@ -71,7 +69,7 @@ def run(settings: TrainSettings) -> TrainResult:
             loop = Loop(world.lead(begin), folder, world, report)
             if isinstance(report, FolderReport):
                 stack.enter_context(report.opened(loop.position.step, bool(loop.settings.tensorboard)))
-            with deferred_signals() as signals:
+            with deferred_signals() as signals, memory_kept():
                 result = loop.run(signals)
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
@@ -84,7 +82,7 @@ def run(settings: TrainSettings) -> TrainResult:
 
 class Loop:
     def __init__(self, begun: Start, folder: RunFolder, world: World, report: Report) -> None:
-        self.settings, self.plan = begun.settings, begun.plan
+        self.settings, self.plan, self.resumed = begun.settings, begun.plan, begun.resumed
         self.folder, self.world, self.report = folder, world, report
         self.data, self.held_out = split(begun.token_files, self.plan.context)
         self.probe = self.held_out.sample(self.plan.probe_tokens)
@@ -100,7 +98,6 @@ class Loop:
         self.trainer.restore(folder.read_learned())
 
         self.best_loss = math.inf
-        self.best_step: int | None = None  # None for weights that an earlier launch saved
         self.evaluating = 0.0  # seconds spent on it
         self.next_save = self.position.seconds + SAVE_SECONDS
         self.logged = replace(self.position)
@@ -108,11 +105,11 @@ class Loop:
 
     def run(self, signals: list[int]) -> TrainResult:
         position, plan, every = self.position, self.plan, self.settings.eval_every
-        if position.step:
+        if self.resumed:
             self.report.note(f"resuming from step {position.step:,}")
             self.best_loss = self.saved_loss(self.probe)  # measured again, as the held-out data may have changed
-        else:
-            self.evaluate(self.probe, saved=True)
+        if not position.step:
+            self.evaluate(self.probe, saved=not self.resumed)
         origin, mark, stopping = time.perf_counter() - position.seconds, self.mark(), False
 
         with ThreadPoolExecutor(1) as reader:  # cuts the next batch while this one is being learned
@@ -164,9 +161,10 @@ class Loop:
         self.save()
         position, finished, rows = self.position, self.spent >= 1, self.probe
         if finished:
-            # All the held-out data, unless that would take over a sixth as long as the training did.
+            # All the held-out data, unless that would take over a third as long as the training did.
             rows = self.held_out.sample(max(self.plan.probe_tokens, position.tokens))
-        self.evaluate(rows, saved=self.best_step == position.step)
+        if self.evaluate(rows) > self.best_loss:
+            self.report.note(f"earlier weights did better on the held-out data ({self.best_loss:.4f}), and are kept")
         if finished:
             self.show()
         else:
@@ -188,17 +186,18 @@ class Loop:
         self.logged, self.loss_count = replace(self.position), 0
         self.loss_sum.zero_()
 
-    def evaluate(self, rows: Ids, saved: bool = False) -> None:
+    def evaluate(self, rows: Ids, saved: bool = False) -> float:
         """Measure the held-out loss, and keep the weights if they are the best so far or are `saved` already."""
         loss = self.checked(self.trainer.evaluate(self.held_out, rows))
         if count_targets(rows) != count_targets(self.probe) and not saved:
             self.best_loss = self.saved_loss(rows)  # losses compare only on the same rows
         best = saved or loss < self.best_loss
         if best:
-            self.best_loss, self.best_step = loss, self.position.step
+            self.best_loss = loss
         if best and not saved:
             self.world.lead(self.write_model)
         self.record(held_out_loss=loss, held_out_tokens=count_targets(rows), best=best)
+        return loss
 
     def saved_loss(self, rows: Ids) -> float:
         if not (hf_folder.current(self.folder.path) / hf_folder.WEIGHTS).exists():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}  # how many logits exist at a time
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # how many logits exist at a time
 VOCABULARY_MULTIPLE = 64  # matrix units are much slower on a width such as 50,257
 
 

@@ -44,6 +44,8 @@ class FolderReport(Report):
         rows = [row for row in self._rows() if row["step"] <= step] if step else []
         with saving(self.log), atomic(self.log) as path:
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if not step:
+            (self.folder / "loss.png").unlink(missing_ok=True)
         with ExitStack() as stack:
             if tensorboard:
                 from torch.utils.tensorboard import SummaryWriter

@@ -39,7 +39,7 @@ WHOLE_NUMBERS = {
     "vocab_size": (257, 2**20),  # all bytes, and end-of-text
     "layers": (1, 2**10),
     "heads": (1, 2**10),
-    "width": (1, 2**15),
+    "width": (1, 2**14),
     "context": (1, 2**20),
     "lora_rank": (1, 2**12),
     "steps": (1, 10**12),

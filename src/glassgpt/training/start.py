@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from glassgpt.checkpoint import Checkpoint, hf
-from glassgpt.errors import GlassGPTError
+from glassgpt.errors import GlassGPTError, require
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import from_checkpoint, to_checkpoint
 from glassgpt.sources import open_checkpoint
@@ -30,6 +30,7 @@ class Start:
     settings: TrainSettings
     plan: Plan
     token_files: list[TokenFile]
+    resumed: bool
 
 
 def check_folder(settings: TrainSettings, folder: RunFolder) -> None:
@@ -57,6 +58,11 @@ def start(settings: TrainSettings, folder: RunFolder, world: World, report: Repo
         settings, base = settings.resuming(state.settings), state.latest
     elif settings.from_ is not None:
         base = open_checkpoint(settings.from_, tokenizer=settings.tokenizer, heads=settings.heads)
+    if settings.resume and not state:
+        report.note("there is no run to resume, so a new one starts")
+    require("matplotlib", "torch", "training")
+    if settings.tensorboard:
+        require("tensorboard", "tensorboard", "--tensorboard")
     settings = with_budget(settings)
     if "-" in settings.files and "-" in settings.val:
         raise GlassGPTError("standard input can be the training text or --val, not both; put one in a file")
@@ -99,11 +105,11 @@ def start(settings: TrainSettings, folder: RunFolder, world: World, report: Repo
         folder.write_state(State(settings.to_json(), first), model, {})
     elif not all(file.reused for file in token_files):
         report.note("the data is not as it was, so it was tokenised again")
-    for path in folder.tokens.iterdir():
+    for path in folder.tokens.glob("[0-9a-f]" * 16 + ".*"):
         if all(path.stem != file.path.stem for file in token_files):
             path.unlink()
     describe(plan, count_parameters(config), data, held_out, world, report)
-    return Start(settings, plan, token_files)
+    return Start(settings, plan, token_files, resumed=state is not None)
 
 
 def split(token_files: list[TokenFile], context: int) -> tuple[Dataset, Dataset]:

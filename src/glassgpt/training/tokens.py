@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -18,12 +18,13 @@ from tokenizers import models, pre_tokenizers, trainers
 from glassgpt.backend import Ids
 from glassgpt.checkpoint import saving
 from glassgpt.checkpoint.reading import read_tokenizer
+from glassgpt.chunks import PIECE
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import atomic, read_json_object
 from glassgpt.progress import progress
 from glassgpt.template import DEFAULT_TEMPLATE
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
-from glassgpt.training.corpus import PIECE, Corpus, Piece
+from glassgpt.training.corpus import Corpus, Piece
 from glassgpt.training.settings import TrainSettings
 
 BPE_SAMPLE = 20_000_000  # bytes of the corpus that merges are learned from
@@ -55,7 +56,7 @@ class TokenFile:
 
 def make_tokenizer(settings: TrainSettings, corpora: list[Corpus]) -> Tokenizer:
     if settings.tokenizer == "char":
-        return _characters(chain.from_iterable(corpus.pieces() for corpus in corpora))
+        return _characters(corpora)
     if settings.tokenizer in (None, "bpe"):
         return _bpe(corpora[0], settings.vocab_size)
     if not isinstance(settings.tokenizer, str | Tokenizer):
@@ -63,9 +64,10 @@ def make_tokenizer(settings: TrainSettings, corpora: list[Corpus]) -> Tokenizer:
     return settings.tokenizer if isinstance(settings.tokenizer, Tokenizer) else read_tokenizer(settings.tokenizer)
 
 
-def _characters(pieces: Iterable[Piece]) -> Tokenizer:
+def _characters(corpora: list[Corpus]) -> Tokenizer:
+    blank = Tokenizer.from_characters([END_OF_TEXT])
     alphabet, documents, ends = {"\n"}, 0, False
-    for piece in pieces:
+    for piece in chain.from_iterable(corpus.pieces(blank) for corpus in corpora):
         text = _whole(piece)
         alphabet.update(text.replace(END_OF_TEXT, ""))
         documents += piece.opens
@@ -75,8 +77,10 @@ def _characters(pieces: Iterable[Piece]) -> Tokenizer:
 
 
 def _bpe(corpus: Corpus, vocab_size: int | None) -> Tokenizer:
+    blank = Tokenizer.from_bpe(models.BPE({END_OF_TEXT: 0}, []))
+
     def sample() -> Iterator[str]:
-        for piece in islice(corpus.pieces(), 0, None, 1 + corpus.size // BPE_SAMPLE):
+        for piece in islice(corpus.pieces(blank), 0, None, 1 + corpus.size // BPE_SAMPLE):
             # Learning merges takes quadratic time in the length of a word.
             for text in _whole(piece).split(END_OF_TEXT):
                 yield from re.findall(r".{1,256}(?:(?<=\S)(?=\s)|\Z)|.{256}", text, re.DOTALL)
@@ -123,7 +127,7 @@ def tokenise(corpus: Corpus, tokenizer: Tokenizer, folder: Path, show: bool) -> 
         rows_path.open("wb") as rows_file,
         progress("Tokenising", corpus.size, show) as advance,
     ):
-        for piece, prompt, text in _encoded(corpus.pieces(), tokenizer):
+        for piece, prompt, text in _encoded(corpus.pieces(tokenizer), tokenizer):
             first = first or piece
             if (piece.prompt is None) != (first.prompt is None):
                 raise GlassGPTError(

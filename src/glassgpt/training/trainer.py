@@ -33,7 +33,7 @@ class Objective(nn.Module):
             use_cpu_layers(model)
         # Evaluation stays uncompiled: it is too brief to repay compiling a second time.
         self.training_features = torch.compile(model.features) if plan.compile else model.features
-        self.to(device)
+        self.to(device).train()
 
     def forward(self, batch: Batch) -> Tensor:
         inputs, scored, targets = batch.to(self.model.tok_emb.weight.device)

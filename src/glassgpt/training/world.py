@@ -11,6 +11,7 @@ import torch
 from llvmlite import binding as llvm
 from torch import distributed
 
+from glassgpt.cpu.team import usable_cpus
 from glassgpt.errors import GlassGPTError
 from glassgpt.torch_backend.runtime import find_device
 
@@ -38,7 +39,8 @@ class World:
         with ExitStack() as undo:
             undo.enter_context(torch.random.fork_rng(devices=[device] if on_gpu else []))
             undo.enter_context(torch.enable_grad())
-            if threads:
+            threads = threads or min(torch.get_num_threads(), usable_cpus())  # PyTorch ignores a container's quota
+            if threads != torch.get_num_threads():
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(threads)
             if on_gpu:
