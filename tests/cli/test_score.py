@@ -103,6 +103,12 @@ def test_csv_holds_no_formula_and_reads_back(score, any_text):
     assert found.perplexity.dtype == float
 
 
+def test_a_character_that_cannot_be_seen_is_pointed_out(cli, gpt2, monkeypatch):
+    monkeypatch.setattr(glassgpt, "load", lambda *_, **__: gpt2)
+    status, _, err = cli("score", "--lines", stdin="café\na\xa0b\ncafe\u0301".encode())
+    assert status == 0 and err.count("\n") == 1 and "line 2: U+00A0 (no-break space)" in err
+
+
 @pytest.mark.parametrize("format", ["table", "color", "csv"])
 @pytest.mark.parametrize("by", ["token", "word", "text"])
 def test_a_text_cannot_control_the_terminal(score, any_text, format, by):

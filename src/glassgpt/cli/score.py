@@ -1,8 +1,10 @@
 """glassgpt score"""
 
 import os
+import re
 import sys
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import tee
 from pathlib import Path
@@ -24,6 +26,7 @@ Lines = Annotated[bool, Option("--lines", help="Each line is a text of its own."
 Bos = Annotated[bool, Option("--bos", help="Put end-of-text before each text, so that its first token is scored too.")]
 Stride = Annotated[int | None, Option(help="Tokens that each later window scores.  [default: half the context]")]
 SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "table"}
+LOOKALIKES = re.compile("[\u00a0\u00ad\u0300-\u036f\u200b\u202f\ufeff]")  # odd spaces, and accents stored apart
 
 
 def command(
@@ -62,7 +65,7 @@ def command(
 
     total = count_bytes(one for one, _ in read()) if all(map(can_reread, paths)) else None
     lm = glassgpt.load(model, precision, device, threads, tokenizer=tokenizer, heads=heads, drafts=False)
-    ahead, behind = tee(read())
+    ahead, behind = tee(note_lookalikes(read()))
     scores = lm.scorer.score((one.pieces(lm) for one, _ in ahead), bos, lm.scorer.check_stride(stride), in_parts=True)
     # On a terminal the rows themselves show the progress, and a bar would garble them.
     with open_out(out, format) as stream, progress("Scoring", total, not stream.isatty()) as advance:
@@ -113,6 +116,16 @@ def kept(text: Text, names: list[str] | None, by: str) -> Row:
         raise GlassGPTError("--keep copies fields of JSONL or CSV, and this input has none")
     taken = ("text_number", "file", *COLUMNS[by])
     return {f"input_{name}" if name in taken else name: text.record.value(name) for name in names}
+
+
+def note_lookalikes(texts: Iterable[tuple[Text, Row]]) -> Iterator[tuple[Text, Row]]:
+    """Pasting leaves characters in sentences that cannot be seen but change the tokens. Point out the first."""
+    noted = False
+    for text, labels in texts:
+        if not noted and text.record and (found := LOOKALIKES.search("".join(text.chunks))):
+            character, noted = f"U+{ord(found[0]):04X} ({unicodedata.name(found[0]).lower()})", True
+            terminal.note(f"note: {text.record.error(character)} is scored as it is, which changes the tokens")
+        yield text, labels
 
 
 def check_out(out: Path | None, paths: list[str]) -> None:

@@ -135,9 +135,9 @@ class Scorer:
         return [window._replace(last=False), Window([*tail, 0], len(tail), True)]
 
     def _part(self, ids: list[int], rows: TargetScores, count: int, start: int, last: bool) -> Score:
-        logprobs, ranks, entropies, _ = (column[:count] for column in rows)
-        at_break = rows.marked[: count + 1]
-        return Score(ids[:count], logprobs, ranks, entropies * BITS, at_break, self.tokenizer, self.breaks, start, last)
+        values = rows.logprobs[:count], rows.ranks[:count], rows.entropies[:count] * BITS
+        at_break = self.breaks.logprobs(ids[:count] if last else ids, rows)[: count + 1]
+        return Score(ids[:count], *values, at_break, self.tokenizer, self.breaks, start, last)
 
 
 def _join(rows: list[TargetScores]) -> TargetScores:

@@ -7,7 +7,9 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
+from glassgpt.backend import TargetScores
 from glassgpt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -30,12 +32,20 @@ class WordBreaks:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         spellings = [b" " if i in tokenizer.eos_ids else tokenizer.token_bytes(i) for i in range(size)]
-        self.mask = np.array([spelling[:1].isspace() for spelling in spellings])
+        self.starts = np.array([spelling[:1].isspace() for spelling in spellings])
+        self.mask = np.array([spelling[:1] == b" " for spelling in spellings])  # the published correction's set
         self.blank = np.array([spelling.isspace() for spelling in spellings])
 
     def find(self, ids: Sequence[int]) -> list[int]:
         """The index of each token that follows the end of a word."""
-        return (np.flatnonzero(self.mask[ids[1:]] & ~self.blank[ids[:-1]]) + 1).tolist()
+        return (np.flatnonzero(self.starts[ids[1:]] & ~self.blank[ids[:-1]]) + 1).tolist()
+
+    def logprobs(self, ids: list[int], scores: TargetScores) -> NDArray[np.float64]:
+        """That a word ends before each row's token. A new line or a tab counts only where the text has one."""
+        result, others = scores.marked.copy(), np.flatnonzero(self.starts[ids] & ~self.mask[ids])
+        with np.errstate(invalid="ignore"):  # an unscored first token
+            result[others] = np.logaddexp(result[others], scores.logprobs[others])
+        return result
 
 
 def find_words(score: "Score", breaks: WordBreaks) -> Iterator[Word]:
@@ -48,7 +58,7 @@ def find_words(score: "Score", breaks: WordBreaks) -> Iterator[Word]:
     at_break = score.break_logprobs
     before = at_break.copy()
     with np.errstate(divide="ignore", invalid="ignore"):
-        if ids and not breaks.mask[ids[0]]:  # a text's first word is known to have no space before it
+        if ids and not breaks.starts[ids[0]]:  # a text's first word is known to have no space before it
             before[0] = np.log(-np.expm1(at_break[0]))
     for first, stop in pairwise([0, *breaks.find(ids), len(ids)]):
         letters = next((i for i in range(first, stop) if not breaks.blank[ids[i]]), None)

@@ -48,7 +48,7 @@ class HarnessModel(TemplateLM):
     ) -> list[tuple[float, bool]]:
         # Sorting puts requests with a common context side by side, where it is read once.
         order = sorted(range(len(requests)), key=lambda i: requests[i][1])
-        ratings = map(tuple, self.lm.scorer.continuations(requests[i][1:] for i in order))
+        ratings = ((one.logprob, one.greedy) for one in self.lm.scorer.continuations(requests[i][1:] for i in order))
         results = dict(zip(order, self._keep("loglikelihood", [requests[i][0] for i in order], ratings), strict=True))
         return [results[i] for i in range(len(requests))]
 
@@ -102,8 +102,11 @@ class Harness:
 
     def run(self, lm: Model) -> Result:
         options = {"num_fewshot": self.shots, "limit": self.limit, "task_manager": self.manager, "log_samples": False}
-        with redirect_stdout(sys.stderr):  # it prints as it works
-            report = simple_evaluate(HarnessModel(lm), tasks=self.tasks, **options)
+        try:
+            with redirect_stdout(sys.stderr):  # it prints as it works
+                report = simple_evaluate(HarnessModel(lm), tasks=self.tasks, **options)
+        except ValueError as error:  # how it refuses a task, such as one that would run generated code
+            raise GlassGPTError(f"lm-evaluation-harness: {error}") from error
         metrics = {}
         for task, values in report["results"].items():
             for key, value in values.items():

@@ -1,6 +1,5 @@
 """The items of the two tasks that have right answers, and how files spell them."""
 
-import re
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,12 +39,14 @@ def read_passages(path: PathLike, field: str | None, encoding: str) -> Iterator[
 
 def read_questions(path: PathLike, encoding: str) -> Iterator[Question]:
     for record in read_records(path, encoding, (*CHOICES, *LABEL, *GOOD)):
-        context = record.text(record.find(*CONTEXT) or CONTEXT[0], default="")
+        context_field = record.find(*CONTEXT) or CONTEXT[0]
         if good := record.find(*GOOD):
             choices, label = [record.text(good), record.text(record.find(*BAD) or BAD[0])], 0
+            context = record.text(context_field, default="")
         else:
             choices = _choices(record)
             label = _label(record, choices)
+            context = record.text(context_field)  # required, or one under an unknown name would be silently ignored
         if not all(choice.strip() for choice in choices):
             raise record.error("a choice is empty")
         yield Question(record, context, choices, label)
@@ -72,12 +73,15 @@ def _choices(record: Record) -> list[str]:
 def _label(record: Record, choices: list[str]) -> int:
     """A number counts as the choices do: from 0 in a list, and from 1 in the columns choice1, choice2..."""
     label, first = record.value(record.find(*LABEL) or LABEL[0]), 0 if record.find(*CHOICES) else 1
-    number = re.fullmatch(r"(\d{1,9})(\.0*)?", str(label).strip())
-    by_number = {int(number[1]) - first} & {*range(len(choices))} if number else set()
+    try:
+        by_number = {i for i in range(len(choices)) if i + first == float(str(label))}
+    except ValueError:
+        by_number = set()
     by_text = {choices.index(label)} if label in choices else set()
     if len(by_number | by_text) == 1:
         return min(by_number | by_text)
     if by_number:
-        raise record.error(f"the label {label!r} is one choice's number and another's text; give it as a JSON number")
+        cure = "use JSONL, where a label without quotes is a number"
+        raise record.error(f"the label {label!r} is one choice's number and another's text; {cure}")
     span = f"{first} to {first + len(choices) - 1}"
     raise record.error(f"the label must be a number from {span} or a choice's text, not {reprlib.repr(label)}")
