@@ -3,7 +3,7 @@
 import { element, number, percent, styled } from "./dom.js";
 import { label, prose, runs, spell } from "./tokens.js";
 
-const COLOUR = [85, 114, 246];
+const [RED, GREEN, BLUE] = [85, 114, 246];
 const MOST_LABELS = 32;
 const MOST_CELLS = 256; // along a side of the matrix; a longer prompt is pooled
 const OVERVIEW_PIXELS = 600;
@@ -78,7 +78,7 @@ export class Attention {
     this.add(heads);
     this.find(".note").textContent =
       this.heads.size === this.model.layers * this.model.heads
-        ? "Every head: layers down, heads across. Click one."
+        ? "Layers down, heads across. Click one."
         : "Layers down, heads across. In a long prompt, a head loads when you click it.";
   }
 
@@ -119,8 +119,9 @@ export class Attention {
     this.slider.ariaValueText = `token ${row}, ${spell(this.tokens[row])}`;
     this.find(".caption").replaceChildren(`Token ${number(row)}, `, label(this.tokens[row]), ", draws on");
 
+    const text = this.find(".text");
     this.runs.forEach(({ start, tokens }, i) => {
-      const span = this.find(".text").children[i];
+      const span = text.children[i];
       const total = weights.slice(start, start + tokens.length).reduce((sum, weight) => sum + weight, 0);
       styled(span, { share: shade(total) });
       span.className = start > row ? "later" : row < start + tokens.length ? "current" : "";
@@ -132,7 +133,8 @@ export class Attention {
       const item = element("li", "bar", name, track, element("span", "value", percent(weights[i])));
       return styled(item, { share: weights[i] });
     });
-    this.find("ol").replaceChildren(...items);
+    styled(this.find("ol"), { digits: number(row).length }).replaceChildren(...items);
+    if (this.tokens.length > MOST_LABELS) text.scrollTop = this.find(".current").offsetTop - text.clientHeight / 2;
   }
 }
 
@@ -148,7 +150,7 @@ const rowStart = (row) => (row * (row + 1)) / 2;
 const rowOf = (weights, row) => weights.subarray(rowStart(row), rowStart(row + 1));
 
 /** Draw a head as a square. A pixel that covers several weights shows the largest, so thin lines survive. */
-function paint(image, left, top, side, weights, count) {
+function paint({ data, width }, left, top, side, weights, count) {
   const edges = Array.from({ length: side + 1 }, (_, pixel) => Math.floor((pixel * count) / side));
   for (let y = 0; y < side; y++) {
     for (let x = 0; x < side && edges[x] <= edges[y]; x++) {
@@ -157,9 +159,11 @@ function paint(image, left, top, side, weights, count) {
         const end = Math.min(row + 1, Math.max(edges[x + 1], edges[x] + 1));
         for (let column = edges[x]; column < end; column++) largest = Math.max(largest, weights[rowStart(row) + column]);
       }
-      const at = 4 * ((top + y) * image.width + left + x);
-      [image.data[at], image.data[at + 1], image.data[at + 2]] = COLOUR;
-      image.data[at + 3] = 15 + 240 * shade(largest / 65535);
+      const at = 4 * ((top + y) * width + left + x);
+      data[at] = RED;
+      data[at + 1] = GREEN;
+      data[at + 2] = BLUE;
+      data[at + 3] = 15 + 240 * shade(largest / 65535);
     }
   }
 }

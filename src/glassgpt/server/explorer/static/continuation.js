@@ -46,7 +46,7 @@ export class Continuation {
     });
     this.card.querySelector(".text").replaceChildren(element("bdi", "lead", lead), ...spans);
     const count = this.tokens.length;
-    const mean = count ? `${counted(count, "token")}, ${(bits(this.tokens) / count).toFixed(2)} bits on average` : "";
+    const mean = count ? `${counted(count, "token")}, mean ${(bits(this.tokens) / count).toFixed(2)} bits` : "";
     this.card.querySelector(".readout").textContent = mean;
     this.button.disabled = count === 0;
   }

@@ -17,6 +17,7 @@ export function styled(node, variables) {
 export function report(box, error) {
   box.hidden = !error;
   box.querySelector("span").textContent = error ? error.message : "";
+  if (error) box.scrollIntoView({ block: "nearest" });
 }
 
 const NUMBERS = new Intl.NumberFormat("en");

@@ -43,7 +43,8 @@ function setPrompt(text, tokens = []) {
 
 function slide() {
   const { temperature, top_k, top_p } = controls.sampling();
-  const texts = { temperature: temperature ? temperature.toFixed(2) : "greedy", "top-k": top_k, "top-p": top_p?.toFixed(2) };
+  const warmth = temperature ? temperature.toFixed(2) : "greedy";
+  const texts = { temperature: warmth, "top-k": top_k, "top-p": top_p?.toFixed(2) };
   for (const [id, text] of Object.entries(texts)) {
     find(`output[for=${id}]`).value = find(`#${id}`).ariaValueText = text ?? "off";
   }

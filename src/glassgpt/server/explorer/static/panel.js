@@ -30,6 +30,7 @@ export class Panel {
       `width ${number(model.width)}`,
       `context ${number(model.context)}`,
     ].join(" · ");
+    for (const card of this.root.querySelectorAll(".card")) card.dataset.model = model.name;
     this.find(".error button").onclick = () => this.update();
   }
 

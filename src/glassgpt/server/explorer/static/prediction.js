@@ -10,22 +10,27 @@ export function showBars(card, { top, others, remainder }, onPick) {
     const track = element("span", "track", element("i"), element("b"));
     box.append(element("button", "bar", element("span", "name"), track, element("span", "value")));
   }
-  const longest = Math.max(top[0].probability, top[0].raw, remainder);
   top.forEach((token, i) => {
     const bar = box.children[i];
-    fill(bar, label(token), token.probability, longest);
-    styled(bar, { raw: token.raw / longest });
+    fill(bar, label(token), token.probability);
+    styled(bar, { raw: token.raw });
     bar.title = `Append ${spell(token)} (id ${token.id}). Before sampling: ${percent(token.raw)}`;
     bar.onclick = () => onPick(token);
   });
-  fill(card.querySelector(".others"), counted(others, "other"), remainder, longest);
+  fill(card.querySelector(".others"), counted(others, "other"), remainder);
+
+  // Models side by side share a scale.
+  card.dataset.longest = Math.max(top[0].probability, top[0].raw, remainder);
+  const cards = [...document.querySelectorAll("[data-longest]")];
+  const longest = Math.max(...cards.map((other) => other.dataset.longest));
+  for (const other of cards) styled(other, { longest });
 }
 
-function fill(bar, name, share, longest) {
+function fill(bar, name, share) {
   bar.querySelector(".name").replaceChildren(name);
   bar.querySelector(".value").textContent = percent(share);
   bar.classList.toggle("cut", share === 0);
-  styled(bar, { share: share / longest });
+  styled(bar, { share });
 }
 
 export function showLens(card, layers) {
