@@ -1,0 +1,148 @@
+import copy
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import character_tokenizer, random_module
+
+import glassgpt
+from glassgpt import GlassGPTError
+from glassgpt.inspection import plots
+
+PROMPT = "The cat sat on the mat."
+
+
+@pytest.fixture(scope="module")
+def module():
+    return random_module(n_layers=3, head_dim=5, hidden_dim=21, head_bias=True, scale_by_layer=True)
+
+
+@pytest.fixture(scope="module", params=["cpu", "torch-cpu"])
+def lm(request, module):
+    return glassgpt.load(module, device=request.param, tokenizer=character_tokenizer())
+
+
+@torch.no_grad()
+def test_gpt2_equals_transformers(gpt2):
+    from transformers import GPT2LMHeadModel
+
+    seen = gpt2.inspect("When Mary and John went to the store, John gave a drink 🥤 to the café's owner, who said")
+    peer = GPT2LMHeadModel.from_pretrained("openai-community/gpt2", attn_implementation="eager")
+    before_norm = []  # transformers reports the last block's output only after the final norm
+    peer.transformer.ln_f.register_forward_pre_hook(lambda _, inputs: before_norm.append(inputs[0]))
+    theirs = peer(torch.tensor([seen.ids]), output_attentions=True, output_hidden_states=True)
+    states = torch.cat([*theirs.hidden_states[:-1], *before_norm])
+
+    np.testing.assert_allclose(seen.attention, torch.cat(theirs.attentions), atol=1e-3, rtol=0)
+    error = np.linalg.norm(seen.hidden_states - states.numpy(), axis=-1)
+    assert (error / states.norm(dim=-1).numpy()).max() < 1e-3
+    lens = peer.lm_head(peer.transformer.ln_f(states[:, -1])).softmax(-1).topk(5)
+    ours = seen.lens_of(seen.hidden_states[:, -1])
+    np.testing.assert_allclose(ours.probabilities, lens.values, atol=1e-3)
+    assert ours.ids[:, 0].tolist() == lens.indices[:, 0].tolist()
+
+
+def test_inspecting_changes_no_logits(lm):
+    before = lm.logits(PROMPT)
+    text = lm.generate(PROMPT, 8, temperature=0).text
+    tolerance = 0 if lm.backend.batch_invariant else 1e-5
+    np.testing.assert_allclose(lm.inspect(PROMPT).logits, before, atol=tolerance, rtol=0)
+    assert lm.inspect(PROMPT, off=[(0, 0)]).attention.any()
+    assert lm.generate(PROMPT, 8, temperature=0).text == text  # nothing altered was left in the cache
+
+
+def test_inspecting_in_the_middle_of_a_stream(lm):
+    pieces = []
+    for piece in lm.stream(PROMPT, 6, seed=1, ignore_eos=True):
+        pieces.append(piece)
+        lm.inspect(PROMPT, off=[(1, 1)])
+    assert "".join(pieces) == lm.generate(PROMPT, 6, seed=1, ignore_eos=True).text
+
+
+@torch.no_grad()
+def test_embeddings_states_and_lens_equal_the_pytorch_models(lm, module, monkeypatch):
+    monkeypatch.setattr("glassgpt.inspection.LENS_LOGITS", 7 * lm.config.vocab_size)
+    seen = lm.inspect(PROMPT)
+    assert seen.tokens == list(PROMPT)
+    np.testing.assert_array_equal(seen.token_embeddings, module.tok_emb(torch.tensor(seen.ids)))
+    states = [torch.tensor(seen.token_embeddings + seen.position_embeddings)]
+    for block in module.trf_blocks:
+        states.append(block(states[-1]))
+    np.testing.assert_allclose(seen.hidden_states, torch.stack(states), atol=1e-4)
+    best = module.out_head(module.final_norm(torch.stack(states))).softmax(-1).topk(5)
+    np.testing.assert_array_equal(seen.lens.ids, best.indices)
+    np.testing.assert_allclose(seen.lens.probabilities, best.values, atol=1e-5)
+
+
+def test_attention_is_causal_and_one_head_can_be_had_alone(lm):
+    seen = lm.inspect(PROMPT)
+    assert seen.attention.shape == (3, 2, len(PROMPT), len(PROMPT))
+    np.testing.assert_allclose(seen.attention.sum(-1), 1, atol=1e-5)
+    assert not np.triu(seen.attention, 1).any()
+    np.testing.assert_array_equal(seen.attention_of([(2, 1), (0, 0), (2, 1)]), seen.attention[[2, 0, 2], [1, 0, 1]])
+
+
+@torch.no_grad()
+def test_a_head_switched_off_equals_its_columns_zeroed(lm, module):
+    cut = copy.deepcopy(module)
+    cut.trf_blocks[1].attn.out_proj.weight[:, 5:] = 0
+    seen = lm.inspect(PROMPT, off=[(1, 1)])
+    np.testing.assert_allclose(seen.logits, cut(torch.tensor([seen.ids]))[0], atol=1e-4)
+    assert np.abs(seen.logits - lm.logits(PROMPT)).max() > 0.01
+    assert np.abs(seen.attention[2] - lm.inspect(PROMPT).attention[2]).max() > 0.001
+
+
+def test_empty_and_long_prompts(tiny):
+    assert tiny.inspect("").tokens == ["<|endoftext|>"]
+    seen = tiny.inspect("ab" * 40)
+    assert (seen.dropped, seen.hidden_states.shape) == (16, (3, 64, 32))
+
+
+@pytest.mark.parametrize("off", [[(2, 0)], [(0, 2)], [(-1, 0)], [(0, 1.5)], (0, 1), [(0, 0, 0)], 3, "ab"])
+def test_bad_heads(tiny, off):
+    with pytest.raises(GlassGPTError, match=r"layer|head"):
+        tiny.inspect("a", off=off)
+
+
+@pytest.mark.parametrize("hidden", [np.zeros(31), np.zeros((0, 32)), 1.0, np.full(32, np.nan)])
+def test_bad_hidden_states(tiny, hidden):
+    with pytest.raises(GlassGPTError, match="hidden states"):
+        tiny.inspect("a").lens_of(hidden)
+
+
+def test_plots_show_the_numbers(tiny):
+    seen, top = tiny.inspect("a cat"), tiny.predict("a cat", 3).top
+    one = seen.plot_attention(1, 0).axes[0]
+    np.testing.assert_array_equal(one.images[0].get_array().filled(0), seen.attention[1, 0])
+    assert [label.get_text() for label in one.get_yticklabels()] == list("a·cat")
+    assert [axes.get_title() for axes in seen.plot_attention(1).axes[:2]] == ["layer 1, head 0", "layer 1, head 1"]
+    lens = seen.plot_lens(2).axes[0]
+    np.testing.assert_allclose(lens.images[0].get_array(), seen.lens.probabilities[:, -2:, 0], atol=1e-6)
+    assert lens.texts[-1].get_text() == plots.labels([top[0].text])[0]
+    bars = seen.plot_next(3)
+    assert [bar.get_width() for bar in bars.axes[0].patches] == pytest.approx([t.probability for t in top], abs=1e-6)
+    assert bars._repr_png_().startswith(b"\x89PNG")
+
+
+def test_tokens_in_plots_are_not_formulas():
+    tokens, weights = ["$^$", "\n\0"], np.eye(2, dtype=np.float32)
+    figures = plots.attention(tokens, [(0, 0)], weights[None]), plots.lens(tokens, [tokens] * 2, weights)
+    for figure in (*figures, plots.bars(tokens, weights[0])):
+        figure.savefig(io.BytesIO(), dpi=20)  # an invalid formula raises here
+    assert plots.labels(tokens) == ["$^$", "\\n\\x00"]
+
+
+def test_inspection_needs_neither_torch_nor_matplotlib(tiny_folder):
+    code = """
+import sys, glassgpt
+sys.modules["torch"] = sys.modules["matplotlib"] = None
+seen = glassgpt.load(sys.argv[1], device="cpu").inspect("cat")
+print(seen.attention.shape, seen.lens.ids.shape, seen.token_embeddings.shape)
+seen.plot_next()
+"""
+    result = subprocess.run([sys.executable, "-c", code, tiny_folder], capture_output=True, text=True)
+    assert result.stdout == "(2, 2, 3, 3) (3, 3, 5) (3, 32)\n"
+    assert "pip install '.[plot]'" in result.stderr
