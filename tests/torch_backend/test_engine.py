@@ -109,7 +109,7 @@ def test_steps_of_one_shape_share_a_graph():
     _, backend = make("cuda")
     for start in range(140):
         read(backend, TOKENS[start : start + 1], slot=40, start=start)
-    assert list(backend.graphs) == [(1, 1, 128), (1, 1, 150)]
+    assert list(backend.graphs.recordings) == [(1, 1, 128), (1, 1, 150)]
 
 
 @devices
@@ -118,7 +118,8 @@ def test_reductions_agree_with_the_full_array(device, monkeypatch):
     model, backend = make(device)
     logits, expected = read(backend, TOKENS[:30]), torch.tensor(plain(model, TOKENS[:30])).double()
     targets = TOKENS[1:31]
-    scores = logits.score(targets)
+    scores = logits.score(targets, np.arange(211) < 50)
+    np.testing.assert_allclose(scores.marked, expected.log_softmax(1)[:, :50].logsumexp(1), atol=1e-4)
     np.testing.assert_allclose(scores.logprobs, expected.log_softmax(1)[range(30), targets], atol=1e-4)
     np.testing.assert_allclose(scores.entropies, torch.distributions.Categorical(logits=expected).entropy(), atol=1e-4)
     order = expected.argsort(1, descending=True).tolist()
@@ -186,6 +187,16 @@ def test_exact_ignores_and_keeps_the_callers_settings(device):
         torch.set_float32_matmul_precision("highest")
     np.testing.assert_allclose(logits, expected, atol=1e-4)
     assert (seen, torch.get_num_threads()) == ({("ieee", threads + 1)}, threads)
+
+
+@devices
+def test_inference_mode_may_come_and_go(device):
+    model, _ = make()
+    with torch.inference_mode():
+        backend = TorchBackend(to_checkpoint(model), device)
+        first = read(backend, TOKENS[:1]).select([0, 0]).array()[:1]
+    second = read(backend, TOKENS[1:2], start=1).array()
+    np.testing.assert_allclose(np.concatenate([first, second]), plain(model, TOKENS[:2]), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from glassgpt.backend import Backend, Floats, Segment, Trace
 from glassgpt.checkpoint import Checkpoint
@@ -20,12 +21,14 @@ from glassgpt.errors import GlassGPTError, check_choice
 from glassgpt.nn.model import GPTModel
 from glassgpt.nn.weights import from_checkpoint
 from glassgpt.torch_backend.cache import Cache
-from glassgpt.torch_backend.graphs import Graph
+from glassgpt.torch_backend.graphs import Graphs
 from glassgpt.torch_backend.logits import TorchLogits
 from glassgpt.torch_backend.runtime import Runtime, find_device
 
 DTYPES = {"exact": torch.float32, "bfloat16": torch.bfloat16}
-SHORTEST_REACH = 128
+SHORTEST_REACH = 128  # how many positions a padded step attends to, at least
+# Without cuDNN's attention, which builds a plan for every new length.
+ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 LayerAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # takes the layer, queries, keys and values
 
@@ -36,21 +39,20 @@ class TorchBackend(Backend):
         self.config = checkpoint.config
         self.device, self.dtype = find_device(device), DTYPES[precision]
         self.runtime = Runtime(self.device, threads)
-        self.model = from_checkpoint(checkpoint, GPTModel).requires_grad_(False)
-        # The head stays float32: GPT-2's logits lie near -100, where bfloat16 counts in steps of 0.5.
-        self.model.trf_blocks.to(self.dtype)
+        gpu = self.device.type == "cuda"
         try:
-            self.model.to(self.device)
-            self.cache = Cache(self.config, self.dtype, self.device)
+            with self.runtime.active():
+                self.model = from_checkpoint(checkpoint, GPTModel).requires_grad_(False)
+                # The head stays float32: GPT-2's logits lie near -100, where bfloat16 counts in steps of 0.5.
+                self.model.trf_blocks.to(self.dtype)
+                self.model.to(self.device)
+                self.cache = Cache(self.config, self.dtype, self.device)
+                self.graphs = Graphs() if gpu else None
         except (torch.OutOfMemoryError, MemoryError):
             raise GlassGPTError(f"the model and its cache do not fit on {device}; free some memory there") from None
         self.slots = len(self.cache.lanes)
-
-        gpu = self.device.type == "cuda"
         self.step_tokens = 4096 if gpu else 512
         self.padded_width = 64 if gpu else 1  # the longest segment worth padding, which is nearly free on a GPU
-        self.pool = torch.cuda.graph_pool_handle() if gpu else None
-        self.graphs: dict[tuple[int, int, int], Graph] = {}
 
     def forward(self, segments: Sequence[Segment]) -> TorchLogits:
         short = all(len(segment.tokens) <= self.padded_width for segment in segments)
@@ -79,7 +81,7 @@ class TorchBackend(Backend):
             mixed[:, [head for off_layer, head in off if off_layer == layer]] = 0
             return mixed
 
-        with self.runtime.active():
+        with self.runtime.active(), sdpa_kernel(ANY_SHAPE_KERNELS):
             ids, positions = torch.tensor([tokens], device=self.device), torch.arange(length, device=self.device)
             states = torch.cat(list(self._states(ids, positions, attend))).float().cpu().numpy()
         self.cache.filled[slot] = length
@@ -118,7 +120,8 @@ class TorchBackend(Backend):
             pieces = zip(segments, masks, *(projection.split(lengths, 2) for projection in projections), strict=True)
             return torch.cat([self._attend_segment(segment, mask, layer, *qkv) for segment, mask, *qkv in pieces], 2)
 
-        hidden = self._last_state(inputs[:1], inputs[1:], attend)
+        with sdpa_kernel(ANY_SHAPE_KERNELS):
+            hidden = self._last_state(inputs[:1], inputs[1:], attend)
         return _wanted_rows(hidden, segments, list(accumulate(lengths)))
 
     def _attend_segment(
@@ -147,11 +150,8 @@ class TorchBackend(Backend):
             positions[lane, :length] = writes[lane, :length] = range(start, start + length)
             ends.append(lane * width + length)
         inputs, step = torch.from_numpy(table), partial(self._step, reach)
-        if self.pool is None:
-            return _wanted_rows(step(inputs.to(self.device)), segments, ends)
-        if (shape := (lanes, width, reach)) not in self.graphs:
-            self.graphs[shape] = Graph(step, inputs, self.pool)
-        return _wanted_rows(self.graphs[shape](inputs), segments, ends)
+        hidden = self.graphs.run((lanes, width, reach), step, inputs) if self.graphs else step(inputs.to(self.device))
+        return _wanted_rows(hidden, segments, ends)
 
     def _step(self, reach: int, inputs: Tensor) -> Tensor:
         """Read [lanes, width] tokens. No shape depends on a value, and nothing waits for the host."""

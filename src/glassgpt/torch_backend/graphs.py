@@ -1,6 +1,7 @@
 """CUDA graphs. A decoding step is some 200 tiny kernels, and launching them takes longer than running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,26 +9,35 @@ from torch import Tensor
 WARM_UP_RUNS = 2
 
 
-class Graph:
-    """Records the kernels of `function(inputs)` once, and replays them with one launch.
+class Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor  # a graph reads and writes fixed addresses
+    output: Tensor
 
-    The function runs several times on the first inputs, so running it twice must do no more than running it once.
-    """
 
-    def __init__(self, function: Callable[[Tensor], Tensor], inputs: Tensor, pool: "torch.cuda._POOL_HANDLE") -> None:
-        self.inputs = inputs.cuda()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # libraries set themselves up on first use, which cannot be recorded
+class Graphs:
+    """Records a function's kernels once for each shape, and replays them with one launch."""
+
+    def __init__(self) -> None:
+        self.recordings: dict[Hashable, Recording] = {}
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def run(self, shape: Hashable, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Return function(inputs), in memory that the next run may overwrite. Repeating the call must be harmless."""
+        if shape not in self.recordings:
+            self.recordings[shape] = self._record(function, inputs.cuda())
+        recording = self.recordings[shape]
+        recording.inputs.copy_(inputs)
+        recording.graph.replay()
+        return recording.output
+
+    def _record(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Recording:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):  # libraries set themselves up on first use, which cannot be recorded
             for _ in range(WARM_UP_RUNS):
-                function(self.inputs)
-        torch.cuda.current_stream().wait_stream(stream)
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, pool, stream, capture_error_mode="thread_local"):
-            self.output = function(self.inputs)
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        """The result lives in memory that the next replay of any graph in the pool may overwrite."""
-        self.inputs.copy_(inputs)
-        self.graph.replay()
-        return self.output
+                function(inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            output = function(inputs)
+        return Recording(graph, inputs, output)

@@ -33,14 +33,16 @@ class Runtime:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make float32 mean float32, whatever the caller has switched on, and put the caller's settings back."""
-        with _lock, torch.inference_mode(), torch.autocast(self.device.type, enabled=False), ExitStack() as undo:
+        # Not inference mode: a CUDA graph recorded in it can break the graphs that the caller records outside it.
+        with _lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
+            undo.enter_context(torch.autocast(self.device.type, enabled=False))
             for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
                 if matmul.fp32_precision in ("tf32", "bf16"):
                     undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
                     matmul.fp32_precision = "ieee"
-            if self.threads not in (None, torch.get_num_threads()):
+            if self.threads and self.threads != torch.get_num_threads():
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(self.threads or 1)
+                torch.set_num_threads(self.threads)
             if self.device.type == "cuda":
                 undo.enter_context(torch.cuda.device(self.device))
             yield
