@@ -14,7 +14,7 @@ import math
 import os
 import sys
 import time
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from harness import machine, report
@@ -69,6 +69,7 @@ def measure(options):
 
     with Race(options, Corpus(options.text, checkpoint.tokenizer)) as race:
         results["versions"] |= {entry.package: version(entry.package) for entry in race.entries.values()}
+        results["texts"] = [Path(text).name for text in options.text]
         race.prepare()
         for row in sorted(set(options.rows), key=ALL_ROWS.index):
             start = time.perf_counter()
@@ -76,6 +77,7 @@ def measure(options):
             if row == "decode":
                 results["rows"][row]["bandwidth"] = machine.bandwidth(options.threads)
             if options.results:
+                options.results.parent.mkdir(parents=True, exist_ok=True)
                 with atomic(options.results) as temporary:
                     temporary.write_text(json.dumps(results, indent=1) + "\n")
             print(f"{row} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
@@ -97,3 +99,5 @@ if __name__ == "__main__":
         main()
     except GlassGPTError as error:
         sys.exit(f"error: {error}")
+    except PackageNotFoundError as error:
+        sys.exit(f"error: install {error.name}, or leave its engines out with --engines")
