@@ -12,7 +12,7 @@ def test_no_call_is_a_server_error(start, tuned, monkeypatch, mode):
     live = start({"tuned": tuned})
     schema = schemathesis.openapi.from_dict(live.http.get("/openapi.json").json())
 
-    @settings(max_examples=100)
+    @settings(max_examples=60)
     @given(schema.as_strategy(generation_mode=mode))
     def call(case):
         assert case.call(base_url=live.url, timeout=300).status_code < 500

@@ -1,5 +1,6 @@
 """Sharing a model among clients, some of which misbehave."""
 
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -169,13 +170,17 @@ def test_shutting_down_lets_accepted_requests_finish(gated):
         assert answer.result().json()["usage"]["completion_tokens"] == 60
 
 
-def test_a_stream_that_outlasts_the_drain_is_told_so(gated):
-    live = gated(drain_seconds=0)
-    live.gate.allow(1)
-    stream = live.openai().completions.create(model="tiny", prompt="a", stream=True, extra_body=LONG)
-    live.server.should_exit = True
-    with pytest.raises(openai.APIError, match="shutting down"):
-        list(stream)
+@pytest.mark.parametrize(("sent", "drain_seconds"), [(signal.SIGTERM, 0), (signal.SIGINT, 600)])
+def test_a_stream_that_is_cut_short_by_a_signal_is_told_so(gated, caplog, sent, drain_seconds):
+    live = gated(drain_seconds=drain_seconds)
+    with live.connect() as stalled:
+        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        live.gate.allow(1)
+        stream = live.openai().completions.create(model="tiny", prompt="a", stream=True, extra_body=LONG)
+        live.server.handle_exit(sent, None)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert stalled.recv(100) == b"" and "Traceback" not in caplog.text
 
 
 def test_metrics_count_requests_and_tokens(start, tiny):

@@ -43,8 +43,14 @@ def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
                 stack.enter_context(worker.started())
             yield
 
-    # FastAPI's documentation pages load their scripts from another site.
-    app = FastAPI(title="glassgpt", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="glassgpt",
+        version=__version__,
+        lifespan=lifespan,
+        responses={"4XX": {"description": 'A refusal: {"error": {"message", "type", "param", "code"}}'}},
+        docs_url=None,  # these two pages load their scripts from another site
+        redoc_url=None,
+    )
     app.state.workers, app.state.metrics = workers, metrics
     app.add_middleware(Guards, settings, metrics)
     for kind in (ApiError, GlassGPTError, HTTPException, RequestValidationError):

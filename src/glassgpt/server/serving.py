@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+import signal
 import socket
 from collections.abc import Callable, Mapping
 from functools import partial
+from time import monotonic
+from types import FrameType
 from typing import Any
 
 import h11
@@ -24,7 +27,7 @@ def listen(settings: Settings) -> socket.socket:
     try:
         return socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise GlassGPTError(
             f"cannot listen on {settings.host} port {settings.port} ({cause}); choose another --host or --port"
         ) from None
@@ -35,6 +38,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, models: Mapping[str, Model], settings: Settings, on_ready: Callable[[str], Any] = print) -> None:
         self.app, self.settings, self.on_ready = create_app(models, settings), settings, on_ready
+        self.interrupted = False
         for model in models.values():
             model.generate([0], 16, temperature=0, ignore_eos=True)  # loads the kernels and prepares the draft model
         config = uvicorn.Config(
@@ -48,7 +52,6 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=30,  # longer than clients keep theirs, so that it is they who close an idle connection
-            timeout_graceful_shutdown=int(settings.drain_seconds) + 3,
         )
         super().__init__(config)
 
@@ -57,12 +60,26 @@ class Server(uvicorn.Server):
         host, port = self.servers[0].sockets[0].getsockname()[:2]
         self.on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self.interrupted |= sig == signal.SIGINT
+        self.force_exit = False  # uvicorn's answer to a second Ctrl-C prints tracebacks, and is hardly sooner
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Let accepted requests finish, and tell those that take too long why they end."""
-        error = ApiError(503, "the server is shutting down; send the request again", code="shutting_down")
+        ending = asyncio.create_task(self._end_stragglers())
+        await super().shutdown(sockets)  # stops listening, and waits for the open requests
+        ending.cancel()
+
+    async def _end_stragglers(self) -> None:
+        """After the time for draining, or at once on Ctrl-C, tell clients why their requests end, and then hang up."""
+        deadline = monotonic() + self.settings.drain_seconds
+        while not self.interrupted and monotonic() < deadline:
+            await asyncio.sleep(0.05)
         for worker in self.app.state.workers.values():
-            asyncio.get_running_loop().call_later(self.settings.drain_seconds, worker.fail_all, error)
-        await super().shutdown(sockets)
+            worker.fail_all(ApiError(503, "the server is shutting down; send the request again", code="shutting_down"))
+        await asyncio.sleep(0.5)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 class Connection(H11Protocol):
