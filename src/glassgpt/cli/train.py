@@ -10,7 +10,11 @@ from glassgpt.cli import options, terminal
 from glassgpt.training import train
 from glassgpt.training.settings import SIZES
 
-Text, Whole, Number, Switch = str | None, int | None, float | None, bool | None
+# An option that is not given is None, so that a TOML file, a resumed run or the plan can fill it in.
+Text = str | None
+Whole = int | None
+Number = float | None
+Switch = bool | None
 
 
 def command(

@@ -37,6 +37,7 @@ class Adapters(nn.ModuleList):
         frozen = [layer.weight.data for layer in self.layers]  # kept, as subtracting again would round
         try:
             for layer, adapter in zip(self.layers, self, strict=True):
+                assert isinstance(adapter, Adapter)
                 layer.weight.data = torch.addmm(layer.weight.data, adapter.up.data, adapter.down.data)
             yield
         finally:

@@ -69,7 +69,8 @@ def with_budget(settings: TrainSettings) -> TrainSettings:
 def choose_model(settings: TrainSettings, vocab_size: int, tokens: Tokens, world: World) -> ModelConfig:
     """The largest preset that both the time and the corpus can feed, changed by any sizes that were given."""
     flops = 60 * (settings.minutes or DEFAULT_MINUTES) * _flops_per_second(settings, world)
-    fitting = [size for size in SIZES.values() if size.weights <= min((flops / 60) ** 0.5, 10 * len(tokens.ids))]
+    # Each preset has about four times the weights of the one before, so this gives 2.5 to 40 tokens for each weight.
+    fitting = [size for size in SIZES.values() if size.weights <= min((flops / 15) ** 0.5, 10 * len(tokens.ids))]
     size: Size = SIZES[settings.size] if settings.size else (fitting or [SIZES["tiny"]])[-1]
     width = settings.width or size.width
     head_width = 32 if width <= 128 else 64
@@ -116,7 +117,9 @@ def make_plan(settings: TrainSettings, config: ModelConfig, context: int, data: 
         raise GlassGPTError(f"--batch-size {batch_size} is less than the {world.size} processes; raise it or use fewer")
     steps = min(settings.steps or math.inf, epoch_rows / batch_size)
     total = min(total, steps * batch_size * row)
-    planned_steps, passes = total / (batch_size * row), total / (data.count * row)
+    planned_steps = total / (batch_size * row)
+    # A text is learned by heart only if it is read often, by a model with room for it.
+    exposure = total / (data.count * row) * min(1, count_parameters(config) / (2 * data.targets))
 
     optimizer = settings.optimizer or ("adamw" if tuning else "muon")
     if optimizer == "muon":
@@ -128,7 +131,7 @@ def make_plan(settings: TrainSettings, config: ModelConfig, context: int, data: 
         "learning_rate": float(f"{rate:.2g}"),
         "momentum": round(momentum, 2),
         "weight_decay": 0.01 if tuning else 0.05,
-        "dropout": 0.0 if passes <= 5 else 0.1 if passes <= 15 else 0.2,  # only text seen often gets learned by heart
+        "dropout": 0.0 if exposure <= 8 else 0.1 if exposure <= 25 else 0.2,
         "clip": 1.0,
         "seed": 0,
         "compile": on_gpu and total / speed > 180,  # compiling takes about a minute, and saves about a third

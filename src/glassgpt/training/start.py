@@ -88,15 +88,15 @@ def start(settings: TrainSettings, folder: RunFolder, world: World, report: Repo
     context = choose_context(settings, config, tokens)
     data, held_out = split(token_files, context)
     plan = make_plan(settings, config, context, data, world)
-    settings = TrainSettings(**plan.pinned(settings).to_json() | {"out": settings.out, "pause_at": settings.pause_at})
+    # As the run will remember them, which leaves out any model in memory.
+    settings = TrainSettings.of(plan.pinned(settings).to_json() | {"pause_at": settings.pause_at})
 
     if not state:
         world.seed(plan.seed)
         model = from_checkpoint(base, GPTModel) if base else GPTModel(config)
         if not base:
             initialise(model)
-            sizes = {"layers": config.n_layers, "heads": config.n_heads, "width": config.emb_dim}
-            settings = replace(settings, **sizes)  # type: ignore[arg-type]
+            settings = replace(settings, layers=config.n_layers, heads=config.n_heads, width=config.emb_dim)
         template = token_files[0].template or (base.template if base else None)
         first = replace(to_checkpoint(model, tokenizer), template=template)
         # The state goes last: from then on the run exists, and the model in the folder is its own.

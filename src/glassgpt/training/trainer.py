@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from glassgpt.backend import Ids
 from glassgpt.nn import GPTModel
@@ -51,24 +53,32 @@ class Trainer:
         self.optimizers = self._make_optimizers()
         self.shared = DistributedDataParallel(self.objective) if world.size > 1 else None
 
-    def _make_optimizers(self) -> list[torch.optim.Optimizer]:
-        plan, rate, optimizers = self.plan, self.plan.learning_rate, []
-        matrices = [p for name, p in self.parameters.items() if p.ndim == 2 and not name.endswith("_emb.weight")]
-        matrices = [p for p in matrices if p is not self.objective.model.out_head.weight]
-        others = {"params": [p for p in self.parameters.values() if not any(p is matrix for matrix in matrices)]}
+    def _make_optimizers(self) -> list[Optimizer]:
+        """Muon and weight decay are for the blocks' matrices. Embeddings, the head and vectors get plain AdamW."""
+        plan = self.plan
+        matrices: list[nn.Parameter] = []
+        others: list[nn.Parameter] = []
+        for name, parameter in self.parameters.items():
+            in_blocks = name.startswith(("model.trf_blocks", "adapters"))
+            (matrices if in_blocks and parameter.ndim == 2 else others).append(parameter)
+        adamw = partial(torch.optim.AdamW, betas=(plan.momentum, 0.95), weight_decay=0, fused=True)
         if plan.optimizer == "muon":
-            optimizers.append(Muon(matrices, rate, plan.momentum, plan.weight_decay, self.objective.dtype))
-            groups, rate = [others], rate * ADAMW_SHARE
+            first: Optimizer = Muon(
+                matrices, plan.learning_rate, plan.momentum, plan.weight_decay, self.objective.dtype
+            )
         else:
-            groups = [others, {"params": matrices, "weight_decay": plan.weight_decay}]
-        adamw = torch.optim.AdamW(groups, rate, betas=(plan.momentum, 0.95), weight_decay=0, fused=True)
-        return [*optimizers, adamw]
+            first = adamw(matrices, plan.learning_rate, weight_decay=plan.weight_decay)
+        rate = plan.learning_rate * (ADAMW_SHARE if plan.optimizer == "muon" else 1)
+        return [first, adamw(others, rate)] if others else [first]
 
     def prepare(self, data: Dataset, step: int) -> tuple[list[Batch], Ids]:
         """This process's share of a step's rows as batches, and all the rows."""
         rows = data.shuffled(step * self.plan.batch_size, self.plan.batch_size, self.plan.seed)
         batches = data.batches(rows[self.world.rank :: self.world.size], self.plan.micro_batch)
-        return [batch.pin_memory() if self.world.device.type == "cuda" else batch for batch in batches], rows
+        if self.world.device.type == "cuda":
+            with torch.cuda.device(self.world.device):  # this runs on a thread of its own, which starts on GPU 0
+                batches = [batch.pin_memory() for batch in batches]
+        return batches, rows
 
     def accumulate(self, batches: list[Batch], targets: int) -> Tensor:
         """Add up the gradient of the mean loss over a step's `targets` tokens, however they are divided."""
@@ -121,7 +131,7 @@ class Trainer:
             found = [key for key in ("momentum", "step", "exp_avg", "exp_avg_sq") if f"{name}/{key}" in tensors]
             optimizer.state[parameter] = {key: tensors[f"{name}/{key}"].to(parameter.device) for key in found}
 
-    def _optimised(self) -> Iterator[tuple[str, torch.optim.Optimizer, nn.Parameter]]:
+    def _optimised(self) -> Iterator[tuple[str, Optimizer, nn.Parameter]]:
         names = {parameter: name for name, parameter in self.parameters.items()}
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
