@@ -188,6 +188,13 @@ def test_rows_beyond_the_tokenizer_are_dropped(their_model, same_logits, tmp_pat
     assert same_logits(tmp_path, model).vocab_size == 10
 
 
+def test_an_end_of_text_token_without_a_row_is_not_used(their_model, tmp_path):
+    their_model(vocab_size=70, eos_token_id=70).save_pretrained(tmp_path)
+    character_tokenizer().inner.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = open_checkpoint(tmp_path).tokenizer
+    assert (tokenizer.eos_ids, tokenizer.decode([tokenizer.start_id])) == ((), "\n")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_by_a_windows_editor(encoding, tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "mes modèles [1]")

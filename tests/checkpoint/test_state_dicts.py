@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -123,6 +124,13 @@ def test_files_are_recognised_by_content(same_logits, saved, tmp_path):
 def test_a_language_models_state_dict(same_logits, saved):
     module = LanguageModel(11, 9, model_dim=10, head_dim=3, num_heads=2, hidden_dim=7, num_layers=2)
     assert same_logits(saved(module.state_dict()), module.gpt, heads=2) == module.gpt.cfg
+
+
+def test_settings_recorded_in_a_state_dict_count(same_logits, saved):
+    module = random_module(activation="relu", norm_eps=0.1, scale_by_layer=True)
+    state = module.state_dict()
+    state._metadata["glassgpt"] = asdict(module.cfg)
+    assert same_logits(saved(state), module) == module.cfg
 
 
 def test_heads_are_assumed_for_gpt2s_widths_only(saved):

@@ -44,6 +44,12 @@ def test_merges_saved_by_a_windows_editor(encoding, pieces):
     assert read_tokenizer(pieces / "vocab.json").encode(TEXT) == expected
 
 
+@pytest.mark.parametrize(("config", "end"), [({"eos_token_id": 0}, 0), ({"model_type": "llama"}, 1)])
+def test_a_borrowed_tokenizer_ends_where_its_model_does(config, end, pieces):
+    (pieces / "config.json").write_text(json.dumps(config))
+    assert read_tokenizer(pieces).eos_ids == (end,)
+
+
 def test_gpt2s_own_pieces_and_whole_agree(tmp_path):
     whole = gpt2_tokenizer()
     whole.inner.model.save(str(tmp_path))
@@ -56,6 +62,7 @@ def test_gpt2s_own_pieces_and_whole_agree(tmp_path):
     [
         ("merges.txt", b"#version: 0.2\na b c", "line 2 of .*merges.txt"),
         ("merges.txt", b"q z", "line 1 of .*merges.txt"),
+        ("merges.txt", b"", "too few merges"),
         ("vocab.json", b"[]", "JSON object"),
         ("added_tokens.json", b'{"<pad>": 999}', "'<pad>' .* has id 999"),
         ("tokenizer.json", b"{}", "tokenizer.json is damaged"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -59,6 +60,9 @@ class Checkpoint:
         size = config.vocab_size
         if tokenizer is not None:
             size = min(size, tokenizer.size)
+            if any(i >= size for i in tokenizer.eos_ids):  # added to the tokenizer, but never given a row
+                tokenizer = copy(tokenizer)
+                tokenizer.eos_ids = tuple(i for i in tokenizer.eos_ids if i < size)
         elif size == GPT2_PADDED_VOCABULARY:
             size = GPT2_VOCABULARY
         by_token = {name: t.rows(0, size) for name, t in tensors.items() if name.startswith(("tok_emb", "out_head"))}

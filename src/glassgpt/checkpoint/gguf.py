@@ -89,7 +89,7 @@ def _add_tokenizer(writer: "GGUFWriter", checkpoint: Checkpoint) -> int:
     for i, added in tokenizer.inner.get_added_tokens_decoder().items():
         known[i] = added.content, TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     tokens = [known.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
-    end = next((i for i in tokenizer.eos_ids if i < size), size)
+    end = next(iter(tokenizer.eos_ids), size)
     if end == size:  # without an end-of-text token, llama.cpp would take token 11 for one
         tokens.append((END_OF_TEXT, TokenType.CONTROL))
 

@@ -95,7 +95,7 @@ def _parse(keys: dict[str, Any]) -> Settings:
     activations = {name: ours for ours, names in ACTIVATION_NAMES.items() for name in names}
     activation = keys.get("activation_function", "gelu_new")
     check_choice("activation_function", activation, tuple(activations))
-    fields = {name: keys.get(key, default) for name, (key, default) in KEYS.items()}
+    fields: dict[str, Any] = {name: keys.get(key, default) for name, (key, default) in KEYS.items()}
     fields |= {name: own.get(name, default) for name, default in OWN_KEYS.items()}
     config = ModelConfig(**fields, activation=activations[activation])
 

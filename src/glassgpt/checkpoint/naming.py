@@ -49,7 +49,7 @@ class Naming:
         """Give a file's tensors our names. A missing, extra or misshapen one is refused under the file's name."""
         shapes, groups = config.tensor_shapes(), self._groups(config)
         check_shapes(found, {name: self._shape(parts, shapes) for name, parts in groups.items()})
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, parts in groups.items():
             whole = found[name].transposed() if self.flips(parts[0]) else found[name]
             rows = shapes[parts[0]][0]

@@ -33,7 +33,12 @@ def read_tokenizer(source: PathLike) -> Tokenizer:
         return read_tokenizer_file(path)
     if (path / "meta.pkl").exists():
         return read_tokenizer_file(path / "meta.pkl")
-    if (tokenizer := read_tokenizer_folder(hf_folder.current(path))) is None:
+    folder = hf_folder.current(path)
+    try:
+        eos_ids = hf_config.read(folder).eos_ids
+    except GlassGPTError:  # a tokenizer needs no model beside it, nor one that glassgpt can run
+        eos_ids = ()
+    if (tokenizer := read_tokenizer_folder(folder, eos_ids)) is None:
         raise GlassGPTError(
             f"{source} has no tokenizer: it needs tokenizer.json, vocab.json and merges.txt, or meta.pkl"
         )

@@ -49,7 +49,7 @@ def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: d
     if attention % check_int("heads", heads, 1):
         raise GlassGPTError(f"an attention width of {attention} cannot be split into {heads} heads; check --heads")
     layers = [re.match(rf"{naming.name('trf_blocks')}\.([0-9]{{1,12}})\.", name) for name in found]
-    inferred = {
+    inferred: dict[str, Any] = {
         "vocab_size": vocabulary,
         "context_length": matrix("pos_emb.weight")[0],
         "emb_dim": width,

@@ -81,6 +81,9 @@ def _from_pieces(folder: Path, eos_ids: Sequence[int]) -> Tokenizer:
             if len(pair) != 2 or not all(token in vocabulary for token in (*pair, "".join(pair))):
                 raise GlassGPTError(f"line {number} of {folder / MERGES} is no pair of tokens from {VOCABULARY}")
             merges.append((pair[0], pair[1]))
+    # Each longer token comes from a merge, but for the likes of <pad> and [SEP] and a few that were put in by hand.
+    if 2 * len(merges) < sum(len(token) > 1 and token[0] not in "<[" for token in vocabulary):
+        raise GlassGPTError(f"{folder / MERGES} has too few merges for {VOCABULARY}; fetch or save it again")
     inner = Tokenizer.from_bpe(tokenizers.models.BPE(vocabulary, merges)).inner
 
     settings = optional(SPECIAL) | optional(SETTINGS)
@@ -109,7 +112,7 @@ class _PlainData(pickle.Unpickler):
 
 def _from_alphabet(meta: Any, path: Path) -> Tokenizer:
     itos = meta.get("itos") if isinstance(meta, dict) else None
-    alphabet = [itos.get(i) for i in range(len(itos))] if isinstance(itos, dict) else itos
+    alphabet: Any = [itos.get(i) for i in range(len(itos))] if isinstance(itos, dict) else itos
     characters = isinstance(alphabet, list) and all(isinstance(text, str) and len(text) == 1 for text in alphabet)
     if not (alphabet and characters and len(set(alphabet)) == len(alphabet)):
         raise GlassGPTError(f"{path} has no itos that maps the ids from 0 up to distinct characters, as nanoGPT's does")
