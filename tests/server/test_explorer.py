@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from base64 import b64decode
 
 import numpy as np
@@ -48,6 +50,12 @@ def test_the_pipeline_adds_up_to_the_model(http, models):
     total = sum(models["odd"].checkpoint.array(name).size for name in models["odd"].checkpoint.tensors)
     assert counts["embed"] + 3 * counts["block"] + counts["norm"] + counts["head"] == total
     assert [steps[name]["shape"] for name in ("embed", "widen", "softmax")] == [[5, 32], [5, 21], [len(ALPHABET)]]
+
+
+def test_nothing_is_left_for_other_tokens_when_all_are_cut(http):
+    for top_k in range(1, 11):  # one minus the bars' sum would sometimes leave a rounding error
+        answer = post(http, "next", text="a cat", top_k=top_k)
+        assert (answer["others"], answer["remainder"]) == (0, 0)
 
 
 def test_a_token_clicked_in_another_vocabulary_is_read_as_text(http, models):
@@ -116,6 +124,21 @@ def test_only_the_pages_own_files_are_served(http):
     assert "default-src 'self'" in http.get("/").headers["content-security-policy"]
     assert http.get("/static/main.js").headers["content-type"] == "text/javascript; charset=utf-8"
     assert {http.get(f"/static/{name}").status_code for name in ("..%2Froutes.py", "%2e%2e", "none.js")} == {404}
+
+
+def test_the_explorer_needs_no_torch(tiny_folder):
+    code = """
+import sys
+sys.modules["torch"] = None
+import glassgpt
+from starlette.testclient import TestClient
+from glassgpt.server.app import Settings, create_app
+app = create_app({"tiny": glassgpt.load(sys.argv[1], device="cpu")}, Settings())
+with TestClient(app, base_url="http://127.0.0.1") as http:
+    print(*(http.post(f"/explorer/{route}", json={"text": "cat"}).status_code for route in sys.argv[2:]))
+"""
+    result = subprocess.run([sys.executable, "-c", code, tiny_folder, *DATA_ROUTES], capture_output=True, text=True)
+    assert result.stdout == "200 200 200 200\n", result.stderr
 
 
 def test_no_script_parses_markup():

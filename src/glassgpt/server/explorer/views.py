@@ -103,10 +103,11 @@ def written(lm: Model, entry: TokenLogprob) -> Data:
 def bars(lm: Model, row: Floats, sampling: Sampling) -> Data:
     """`probability` is the chance of being drawn under the settings, and `raw` the model's own."""
     raw, chances, best = RAW.probabilities(row), sampling.probabilities(row), likeliest(row, BARS)
+    others = np.delete(chances, best)
     return {
         "top": [token(lm, i, probability=float(chances[i]), raw=float(raw[i])) for i in best],
-        "others": int(np.count_nonzero(chances) - np.count_nonzero(chances[best])),
-        "remainder": max(0.0, 1 - float(chances[best].sum())),
+        "others": int(np.count_nonzero(others)),
+        "remainder": float(others.sum()),
     }
 
 

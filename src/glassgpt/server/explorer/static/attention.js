@@ -78,7 +78,7 @@ export class Attention {
     this.add(heads);
     this.find(".note").textContent =
       this.heads.size === this.model.layers * this.model.heads
-        ? "Layers down, heads across. Click one."
+        ? "Layers down, heads across."
         : "Layers down, heads across. In a long prompt, a head loads when you click it.";
   }
 

@@ -53,7 +53,7 @@ export function showLens(card, layers) {
 }
 
 export function showPipeline(card, steps, layers) {
-  const each = `${number(steps.block.parameters)} parameters each, two norms included`;
+  const each = `${number(steps.block.parameters)} each, norms included`;
   card.querySelector(".block > p").replaceChildren(element("b", "", counted(layers, "block")), ` ${each}`);
   for (const node of card.querySelectorAll(".step")) {
     const { shape, parameters, arithmetic } = steps[node.dataset.step];
