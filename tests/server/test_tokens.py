@@ -22,6 +22,12 @@ def test_tokens_go_there_and_back(live):
     assert (info["eos_token"], info["vocab_size"]) == ("<|endoftext|>", 71)
 
 
+def test_a_text_far_longer_than_the_context_is_tokenised_up_to_a_limit(live, bytewise):
+    text = "A café, " * 10_000
+    assert live.http.post("/tokenize", json={"prompt": text}).json()["tokens"] == bytewise.encode(text)
+    assert "1048576 characters" in live.http.post("/tokenize", json={"prompt": "a" * (2**20 + 1)}).text
+
+
 @pytest.mark.parametrize("options", [{}, {"batch_size": 3, "num_concurrent": 2}], ids=str)
 def test_lm_eval_gives_the_scores_that_it_gives_in_process(live, bytewise, monkeypatch, options):
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -21,6 +21,7 @@ from glassgpt.server.responses import EventStream, Json
 from glassgpt.server.worker import Worker
 
 MAX_LOGPROBS = 1_000_000  # in one response; each takes about 250 bytes of memory
+LONGEST_TOKEN = 128  # characters, in GPT-2; by it a text far too long is refused without being tokenised
 Object = dict[str, Any]
 
 
@@ -78,6 +79,8 @@ class Answer(ABC):
         fit = cache(partial(self._fit, asked, may_shorten=max_tokens is None))  # a long logit_bias is slow to check
         logprobs = 0
         for prompt in prompts:
+            if isinstance(prompt, str) and len(prompt) > LONGEST_TOKEN * model.config.context_length:
+                raise self._too_long(f"the prompt has {len(prompt):,} characters; shorten it", "prompt")
             ids, dropped = model.window(prompt)
             sampling = fit(len(ids) + dropped)
             if self.alternatives is not None:
@@ -98,11 +101,13 @@ class Answer(ABC):
         if may_shorten and length < context:
             return replace(sampling, max_tokens=context - length)
         new = 1 if may_shorten else sampling.max_tokens
-        message = (
-            f"this model's maximum context length is {context:,} tokens, and the request needs {length:,} for the "
-            f"prompt and {new:,} for the completion; shorten the prompt or lower max_tokens"
-        )
-        raise ApiError(400, message, "prompt" if length >= context else "max_tokens", "context_length_exceeded")
+        needs = f"the request needs {length:,} for the prompt and {new:,} for the completion"
+        param = "prompt" if length >= context else "max_tokens"
+        raise self._too_long(f"{needs}; shorten the prompt or lower max_tokens", param)
+
+    def _too_long(self, detail: str, param: str) -> ApiError:
+        limit = f"this model's maximum context length is {self.worker.model.config.context_length:,} tokens"
+        return ApiError(400, f"{limit}, and {detail}", param, "context_length_exceeded")
 
     def _whole(self) -> Response:
         updates = [Update(i, slice(0, len(r.pieces)), r.finish_reason) for i, r in enumerate(self.requests)]

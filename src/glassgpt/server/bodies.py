@@ -10,7 +10,7 @@ from glassgpt.decoding.sampling import MAX_STOPS, Sampling
 MAX_SEQUENCES = 2048  # prompts × n
 MAX_N = 128
 MAX_ALTERNATIVES = 100
-MAX_CHARACTERS = 2**20  # of one text; tokenising takes about 100 bytes of memory for each
+MAX_TOKENIZED = 2**20  # characters for /tokenize, and tokens for /detokenize
 
 
 def expecting(what: str) -> WrapValidator:
@@ -25,13 +25,13 @@ def expecting(what: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+_BATCH = Field(fail_fast=True, max_length=MAX_SEQUENCES)
 Prompts = Annotated[
-    Text | TokenIds | Annotated[list[Text], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)],
-    expecting(f"a string of up to {MAX_CHARACTERS:,} characters, a list of token ids, or a list of either"),
+    str | TokenIds | Annotated[list[str], _BATCH] | Annotated[list[TokenIds], _BATCH],
+    expecting(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES:,} of either"),
 ]
 Stops = Annotated[
     str | Annotated[list[str], Field(max_length=MAX_STOPS)],
@@ -134,10 +134,10 @@ class ChatBody(GenerationBody):
 
 class TokenizeBody(Body):
     model: str | None = None
-    prompt: Text
+    prompt: Annotated[str, Field(max_length=MAX_TOKENIZED)]
     add_special_tokens: bool = False  # the tokenizer adds none either way
 
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Annotated[TokenIds, Field(max_length=MAX_CHARACTERS)]
+    tokens: Annotated[TokenIds, Field(max_length=MAX_TOKENIZED)]

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from glassgpt.server.answer import Answer, Object
-from glassgpt.server.bodies import MAX_CHARACTERS, ChatBody, Message
+from glassgpt.server.bodies import ChatBody, Message
 from glassgpt.server.errors import ApiError
 from glassgpt.server.job import Update
 from glassgpt.server.models import Served
@@ -30,8 +30,6 @@ async def chat(body: ChatBody, workers: Served) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     prompt = word_conversation(template, body.messages)
-    if len(prompt) > MAX_CHARACTERS:
-        raise ApiError(400, f"the messages may hold {MAX_CHARACTERS:,} characters; shorten them", "messages")
     answer = ChatCompletion(worker, body, echo=False, alternatives=body.top_logprobs if body.logprobs else None)
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     return await answer.respond([prompt], limit)

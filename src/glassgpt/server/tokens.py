@@ -1,13 +1,17 @@
 """The tokenizer routes, in the form that vLLM gave them and lm-eval expects."""
 
+import threading
+
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from glassgpt.chunks import split_text
 from glassgpt.server.bodies import DetokenizeBody, TokenizeBody
 from glassgpt.server.models import Served
 from glassgpt.server.responses import Json
 
 router = APIRouter()
+_tokenising = threading.Lock()  # one piece at a time: an unbroken text takes up to 500 bytes of memory a character
 
 # Plain functions, which FastAPI runs on other threads: a long text must not hold up the streams.
 
@@ -23,7 +27,10 @@ def tokenizer_info(workers: Served, model: str | None = None) -> Response:
 @router.post("/tokenize")
 def tokenize(body: TokenizeBody, workers: Served) -> Response:
     lm = workers.pick(body.model).model
-    tokens = lm.encode(body.prompt)
+    tokens = []
+    for piece in split_text([body.prompt], lm.tokenizer):
+        with _tokenising:
+            tokens += lm.encode(piece)
     return Json({"tokens": tokens, "count": len(tokens), "max_model_len": lm.config.context_length})
 
 
