@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from glassgpt.backend import Floats
 
 COLOURS = "Blues"
 MOST_LABELS = 48  # with more tokens than this, an axis shows positions
-PLAIN = {"parse_math": False, "usetex": False, "fontsize": 8}  # a token such as "$^$" is not a formula
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False, "fontsize": 8}  # a token such as "$^$" is no formula
 
 
 class Plot(Figure):
@@ -50,7 +51,7 @@ def lens(tokens: Sequence[str], guesses: Sequence[Sequence[str]], probabilities:
     for y, row in enumerate(guesses):
         for x, guess in enumerate(labels(row)):
             colour = "white" if probabilities[y, x] > 0.6 else "black"
-            axes.text(x, y, guess, ha="center", va="center", color=colour, **PLAIN)  # type: ignore[arg-type]
+            axes.text(x, y, guess, ha="center", va="center", color=colour, **PLAIN)
     axes.set_xticks(range(len(tokens)), labels(tokens), **PLAIN)
     axes.set_yticks(range(len(guesses)), ["embeddings", *(f"layer {i}" for i in range(len(guesses) - 1))], fontsize=8)
     axes.set(title="The likeliest next token, layer by layer", xlabel="after this token")

@@ -24,7 +24,7 @@ class PromptBody(Body):
 
     model: str | None = None
     text: Annotated[str, Field(max_length=MAX_CHARACTERS)] = ""
-    appended: Annotated[list[Token], Field(max_length=MAX_APPENDED, fail_fast=True)] = []
+    appended: list[Token] = Field(default_factory=list, max_length=MAX_APPENDED, fail_fast=True)
 
     def ids(self, lm: Model) -> list[int]:
         size, spell = lm.config.vocab_size, lm.tokenizer.token_bytes

@@ -12,9 +12,9 @@ from glassgpt.config import ModelConfig
 from glassgpt.decoding.request import TokenLogprob
 from glassgpt.decoding.sampling import Sampling, likeliest
 from glassgpt.errors import GlassGPTError
-from glassgpt.inspection import Head, Inspection, all_heads, check_heads
+from glassgpt.inspection import Inspection, all_heads, check_heads
 from glassgpt.server.explorer.bodies import AttentionBody, InspectBody, SamplingBody
-from glassgpt.summary.counts import Count, count_parameters
+from glassgpt.summary.counts import count_parameters
 from glassgpt.summary.stages import expected_shapes
 
 Data = dict[str, Any]
@@ -77,18 +77,16 @@ def next_token(lm: Model, body: SamplingBody) -> Data:
 
 def trace(lm: Model, body: AttentionBody) -> tuple[Inspection, list[Data]]:
     ids, dropped = lm.window(body.ids(lm))
-    watch: list[Head] = check_heads([(body.layer, body.head)], lm.config)
+    watch = check_heads([(body.layer, body.head)], lm.config)
     if len(ids) > MAX_ATTENTION_TOKENS:
         watch = []
     elif lm.config.n_layers * lm.config.n_heads * len(ids) ** 2 <= ALL_HEADS_WEIGHTS:
         watch = all_heads(lm.config)
     seen = Inspection(lm.checkpoint, lm.scheduler, ids, dropped, watch=watch)
     # Each head's lower triangle, row by row, in 65,535ths.
-    triangles = np.nan_to_num(seen.attention_of(watch)[:, np.tri(len(ids), dtype=bool)]) if watch else []
-    packed = [b64encode(row.tobytes()).decode() for row in np.rint(np.multiply(triangles, 65535)).astype("<u2")]
-    return seen, [
-        {"layer": at[0], "head": at[1], "weights": weights} for at, weights in zip(watch, packed, strict=True)
-    ]
+    weights = seen.attention_of(watch)[:, np.tri(len(ids), dtype=bool)] if watch else np.empty(0)
+    packed = [b64encode(row.tobytes()).decode() for row in np.rint(np.nan_to_num(weights) * 65535).astype("<u2")]
+    return seen, [{"layer": at[0], "head": at[1], "weights": text} for at, text in zip(watch, packed, strict=True)]
 
 
 def token(lm: Model, token_id: int, **facts: float) -> Data:
@@ -127,7 +125,7 @@ def pipeline(config: ModelConfig, tokens: int) -> dict[str, Data]:
     parts = parameters.components | parameters.block
 
     def step(stage: str, *names: str) -> Data:
-        counts: list[Count] = [parts[name] for name in names]
+        counts = [parts[name] for name in names]
         return {
             "shape": shapes[stage][1:],
             "parameters": sum(part.count for part in counts),
