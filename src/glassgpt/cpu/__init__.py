@@ -41,9 +41,11 @@ class CpuLogits(Logits):
 
 class CpuBackend(Backend):
     batch_invariant = True
-    step_tokens = 512
+    step_tokens = 264  # a whole number of tiles
 
-    def __init__(self, engine: Engine, weights: Weights, make_draft: Callable[[], Weights] | None = None, patience: int = 0) -> None:
+    def __init__(
+        self, engine: Engine, weights: Weights, make_draft: Callable[[], Weights] | None = None, patience: int = 0
+    ) -> None:
         self.engine, self.weights = engine, weights
         self.config, self.slots = engine.config, len(engine.cache.arrays)
         self._make_draft, self._patience = make_draft, patience
@@ -55,7 +57,7 @@ class CpuBackend(Backend):
     ) -> "CpuBackend":
         """`write_sample` has the float32 model write the text on which its int8 copy is calibrated."""
         threads = threads or usable_cpus()
-        engine = Engine(checkpoint.config, threads)
+        engine = Engine(checkpoint.config, threads, halved_cache=precision == "int8")
         exact = float_weights(checkpoint) if precision == "exact" else None
 
         def calibrate() -> Calibration:
@@ -69,7 +71,7 @@ class CpuBackend(Backend):
         return cls(engine, exact, lambda: int8_weights(checkpoint, calibrate), 0 if is_kept(checkpoint) else PATIENCE)
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
-        self.engine.run(self.weights, self.engine.embed(self.weights, segments), range(self.config.n_layers))
+        self.engine.run(self.weights, self.engine.describe(segments), range(self.config.n_layers))
         wanted = sum(segment.rows for segment in segments)
         return CpuLogits(self.engine, self.weights, self.engine.activations.x[:wanted].copy())
 
@@ -87,7 +89,8 @@ class CpuBackend(Backend):
             places[pair] = place
         watched = np.zeros((len(watch), length, length), np.float32)
         heads = engine.heads._replace(gains=gains, watch=places, watched=watched)
-        table = engine.embed(self.weights, [Segment(slot, 0, tokens, length)])
+        table = engine.describe([Segment(slot, 0, tokens, length)])
+        engine.run(self.weights, table, range(0))  # the embeddings alone
         states = np.empty((self.config.n_layers + 1, length, self.config.emb_dim), np.float32)
         states[0] = engine.activations.x[:length, : self.config.emb_dim]
         for layer, activations in enumerate(engine.run_by_layer(self.weights, table, heads), 1):

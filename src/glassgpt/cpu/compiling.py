@@ -30,9 +30,10 @@ def routine(function: F) -> F:
 
 
 @cache
-def version() -> str:
-    """Numba notices edits to a kernel's own file only, so whatever is kept is filed under a hash of them all."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+def version(*modules: str) -> str:
+    """A hash of the target and of this package's modules, or some of them, to file their products under."""
+    paths = [path for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem in modules or not modules]
+    sources = [path.read_bytes() for path in paths]
     return hashlib.sha256(b"".join([*sources, numba.__version__.encode(), FEATURES.encode()])).hexdigest()[:16]
 
 
@@ -44,12 +45,14 @@ class Kernel:
         self._compiled: Callable[..., None] | None = None
 
     def compiled_for(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        """The machine code, which does not check its arguments' types again."""
         if self._compiled is None:
             with _compiling:
                 self._compiled = self._compiled or self._compile(tuple(map(numba.typeof, arguments)))
         return self._compiled
 
     def _compile(self, signature: tuple[Any, ...]) -> Callable[..., None]:
+        # Numba itself notices edits to the kernel's own file only, and would serve stale routines.
         folder = cache_folder() / "kernels" / version() / self._function.__name__
         with progress("Compiling for this CPU (first run only)", show=not os.path.exists(folder)):  # noqa: PTH110
             for _ in range(2):
@@ -67,6 +70,7 @@ class Kernel:
                 dispatcher.enable_caching()
             finally:
                 numba.config.CACHE_DIR = theirs
-        dispatcher.compile(signature)
-        dispatcher.disable_compile()
-        return dispatcher
+            # `compile` would find this too, but only after importing the whole compiler and SciPy: 0.3 s and 40 MB.
+            if kept := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+                return kept.entry_point
+        return dispatcher.compile(signature)

@@ -7,13 +7,13 @@ import numpy as np
 from glassgpt.backend import Floats, Ids, Mask, Segment, TargetScores
 from glassgpt.config import ModelConfig
 from glassgpt.cpu import head as head_kernels
-from glassgpt.cpu.attention import Heads
+from glassgpt.cpu.attention import COUNT, Heads, scratch_floats
 from glassgpt.cpu.cache import Cache
 from glassgpt.cpu.forward import Activations, run_blocks
 from glassgpt.cpu.head import ABOVE, CHUNK, CHUNK_ROWS, MARKED, PEAK, SUM, TILE_FLOATS, WEIGHTED
 from glassgpt.cpu.linear import Quantised
 from glassgpt.cpu.memory import allocate
-from glassgpt.cpu.target import BLOCK, ROWS, padded
+from glassgpt.cpu.target import BLOCK, padded
 from glassgpt.cpu.team import Team
 from glassgpt.cpu.weights import Weights
 
@@ -23,14 +23,14 @@ SMALL_JOB = 2**21  # bytes of weights × rows, under which a second thread costs
 class Engine:
     """What the float32 and the int8 copy of a model share: threads, cache and working memory."""
 
-    def __init__(self, config: ModelConfig, threads: int) -> None:
-        self.config, self.cache = config, Cache(config)
+    def __init__(self, config: ModelConfig, threads: int, halved_cache: bool = False) -> None:
+        self.config, self.cache = config, Cache(config, 2 if halved_cache else 1)
         self._widest = padded(max(config.emb_dim, config.attention_dim, config.hidden_dim))
-        attending = 16 + ROWS * (self.cache.padded_width + padded(config.context_length) + 16)
+        attending = scratch_floats(config.head_dim, config.context_length)
         self.team = Team(threads, max(self._widest, attending, TILE_FLOATS + CHUNK * CHUNK_ROWS))
         self.heads = Heads(
             config.head_dim,
-            self.cache.padded_width,
+            self.cache.per_word,
             scales=np.array([config.attention_scale(layer) for layer in range(config.n_layers)], np.float32),
             gains=np.ones((config.n_layers, config.n_heads), np.float32),
             watch=np.full((config.n_layers, config.n_heads), -1),
@@ -39,24 +39,22 @@ class Engine:
         self.activations = self._allocate(BLOCK)
         self._logits, self._ids = allocate((0, padded(config.vocab_size))), allocate((0, config.vocab_size), np.int64)
 
-    def embed(self, weights: Weights, segments: Sequence[Segment]) -> np.ndarray:
-        """Put the segments' embeddings in activations.x, and return the table that describes them to the kernels."""
-        table, tokens, positions, wanted = [], list[int](), list[int](), 0
-        for slot, start, ids, rows in segments:
-            stop = start + len(ids)
-            if not (0 <= start < stop <= self.config.context_length and 0 <= rows <= len(ids)):
-                raise IndexError(f"positions {start} to {stop} with {rows} rows do not fit the model")
-            table.append((len(tokens), len(ids), start, wanted, rows, *self.cache.reserve(slot, start, stop)))
-            tokens += ids
-            positions += range(start, stop)
+    def describe(self, segments: Sequence[Segment]) -> np.ndarray:
+        """Put the segments' tokens in the activations, and return the table that describes them to the kernels."""
+        table, pairs, wanted = [], list[tuple[int, int]](), 0
+        for slot, start, tokens, rows in segments:
+            stop = start + len(tokens)
+            fits = 0 <= start < stop <= self.config.context_length and 0 <= rows <= len(tokens)
+            if not (fits and min(tokens) >= 0 and max(tokens) < self.config.vocab_size):
+                raise IndexError(f"the segment from position {start} to {stop} does not fit the model")
+            table.append((len(pairs), len(tokens), start, wanted, rows, *self.cache.reserve(slot, start, stop)))
+            pairs += zip(tokens, range(start, stop), strict=True)
             wanted += rows
-        x = self._room(len(tokens)).x
-        weights.embed(np.array(tokens), np.array(positions), x[: len(tokens), : self.config.emb_dim])
-        x[: len(tokens), self.config.emb_dim :] = 0
-        return np.array(table)
+        self._room(len(pairs)).ids[: len(pairs)] = pairs
+        return np.array(table, np.int64)
 
     def run(self, weights: Weights, table: np.ndarray, layers: range, heads: Heads | None = None) -> None:
-        alone = weights.size < SMALL_JOB and weights.size * table[:, 1].sum() < 4 * SMALL_JOB
+        alone = weights.size < SMALL_JOB and weights.size * table[:, COUNT].sum() < 4 * SMALL_JOB
         arguments = weights.blocks, heads or self.heads, self.activations, table, layers.start, layers.stop
         self.team.run(run_blocks, *arguments, alone=alone)
 
@@ -113,8 +111,10 @@ class Engine:
 
     def _allocate(self, rows: int) -> Activations:
         c = self.config
-        widths = c.emb_dim, c.emb_dim, 3 * c.attention_dim, c.attention_dim, c.emb_dim, c.hidden_dim
+        widths = c.emb_dim, c.emb_dim, 3 * c.attention_dim + BLOCK, c.attention_dim, c.emb_dim, c.hidden_dim
         x, normed1, qkv, mixed, normed2, widened = (allocate((rows, padded(width))) for width in widths)
         values = allocate((rows, self._widest + BLOCK), np.int8)  # the extra line spreads rows over the cache's sets
-        quantised = Quantised(values, allocate(rows, np.int32), allocate(rows), allocate(rows))
-        return Activations(x, normed1, qkv, mixed, normed2, widened, quantised)
+        quantised = Quantised(
+            values, allocate(rows, np.int32), allocate(rows), allocate(rows), allocate(rows, np.uint8)
+        )
+        return Activations(allocate((rows, 2), np.int64), x, normed1, qkv, mixed, normed2, widened, quantised)

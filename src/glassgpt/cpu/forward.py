@@ -4,14 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassgpt.cpu.attention import COUNT, FIRST_ROW, FIRST_WANTED_ROW, WANTED, Heads, attention, copy
+from glassgpt.cpu.attention import COUNT, FIRST_ROW, FIRST_WANTED_ROW, WANTED, Heads, attention
 from glassgpt.cpu.compiling import Kernel, routine
+from glassgpt.cpu.functions import copy
 from glassgpt.cpu.linear import ADD, STORE, Matrix, Quantised, linear, normalise, prepare
-from glassgpt.cpu.simd import at
-from glassgpt.cpu.team import Member, begin, claim, end
+from glassgpt.cpu.simd import at, floats_at, shorts_at
+from glassgpt.cpu.team import Member, begin, claim, end, share
+
+
+class Embeddings(NamedTuple):
+    together: int  # how many tokens' vectors are interleaved: a tied head's panels serve as the table
+    scale: np.ndarray  # [1] for a table of int16s; empty for float32s
+    tokens: np.ndarray  # uint8 [vocabulary / together, bytes]
+    positions: np.ndarray
 
 
 class Blocks(NamedTuple):
+    embeddings: Embeddings
     width: int
     eps: float
     activation: int
@@ -26,6 +35,7 @@ class Blocks(NamedTuple):
 class Activations(NamedTuple):
     """One row for each token being read."""
 
+    ids: np.ndarray  # int64 [rows, (token, position)]
     x: np.ndarray  # the residual stream
     normed1: np.ndarray
     qkv: np.ndarray
@@ -36,17 +46,23 @@ class Activations(NamedTuple):
 
 
 @Kernel
-def run_blocks(me: Member, w: Blocks, heads: Heads, a: Activations, segments: np.ndarray, start: int, stop: int) -> None:
-    """Take a.x through layers `start` to `stop`. After the model's last layer, it holds the wanted rows only."""
+def run_blocks(
+    me: Member, w: Blocks, heads: Heads, a: Activations, segments: np.ndarray, start: int, stop: int
+) -> None:
+    """Run layers `start` to `stop`. After the model's last layer, a.x holds the wanted rows only."""
     begin(me)
     rows, q = segments[-1, FIRST_ROW] + segments[-1, COUNT], a.quantised
+    while start == 0 and claim(me, rows, 2):
+        for row in share(me):
+            embed(w.embeddings, a.ids[row, 0], a.ids[row, 1], a.x[row])
+            q.opening[row] = a.ids[row, 1] == 0
     for layer in range(start, stop):
         last = layer == len(w.norm1) - 1
         normalise(me, a.x[:rows], w.norm1[layer], w.width, w.eps, a.normed1, w.qkv, layer, q)
         linear(me, a.normed1[:rows], q, w.qkv, layer, STORE, a.qkv)
         attention(me, a.qkv[:rows], segments, heads, layer, last, a.mixed)
         if last:  # the other rows have given their keys and values, and nothing else depends on them
-            rows = keep_wanted(me, a.x, segments)
+            rows = keep_wanted(me, a, segments)
             if rows == 0:
                 break
         prepare(me, a.mixed[:rows], w.out_proj, layer, q)
@@ -60,11 +76,26 @@ def run_blocks(me: Member, w: Blocks, heads: Heads, a: Activations, segments: np
 
 
 @routine
-def keep_wanted(me: Member, x: np.ndarray, segments: np.ndarray) -> int:
+def embed(table: Embeddings, token: int, position: int, out: np.ndarray) -> None:
+    source = at(table.tokens, token // table.together, 4 * (token % table.together))
+    if len(table.scale):
+        for i in range(len(out)):
+            out[i] = np.float32(shorts_at(source)[i]) * table.scale[0] + table.positions[position, i]
+    else:
+        for i in range(len(out)):
+            out[i] = floats_at(source)[i * table.together] + table.positions[position, i]
+
+
+@routine
+def keep_wanted(me: Member, a: Activations, segments: np.ndarray) -> int:
     """Move the wanted rows to the top, and return how many there are."""
     while claim(me, 1, 1):
-        for s in range(len(segments)):
-            wanted, source = segments[s, WANTED], segments[s, FIRST_ROW] + segments[s, COUNT] - segments[s, WANTED]
-            if source != segments[s, FIRST_WANTED_ROW]:
-                copy(at(x, source), at(x, segments[s, FIRST_WANTED_ROW]), wanted * x.shape[1], np.float32(1))
+        for segment in segments:
+            for i in range(segment[WANTED]):
+                source, target = (
+                    segment[FIRST_ROW] + segment[COUNT] - segment[WANTED] + i,
+                    segment[FIRST_WANTED_ROW] + i,
+                )
+                copy(at(a.x, source), at(a.x, target), a.x.shape[1], np.float32(1))
+                a.quantised.opening[target] = a.quantised.opening[source]
     return segments[-1, FIRST_WANTED_ROW] + segments[-1, WANTED]

@@ -1,4 +1,4 @@
-"""exp, the activations and the norm, on Vectors."""
+"""What is done to a row of floats at a time. Plain ints are addresses or counts."""
 
 from typing import Any
 
@@ -6,7 +6,23 @@ import numpy as np
 
 from glassgpt.config import ACTIVATIONS
 from glassgpt.cpu.compiling import routine
-from glassgpt.cpu.simd import ROUNDER, at, first, fma, larger, load, magnitude, smaller, splat, store, times_power_of_two, total
+from glassgpt.cpu.simd import (
+    ROUNDER,
+    at,
+    first,
+    floats_at,
+    fma,
+    larger,
+    largest,
+    load,
+    magnitude,
+    smaller,
+    splat,
+    store,
+    store_shorts,
+    times_power_of_two,
+    total,
+)
 from glassgpt.cpu.target import BLOCK
 
 Vector = Any
@@ -51,3 +67,42 @@ def layer_norm(x: np.ndarray, norm: np.ndarray, width: int, eps: float, out: np.
     factor = 1 / np.sqrt(total(sums) / width + eps)
     for i in range(0, width, BLOCK):
         store(at(out, i), fma((load(at(x, i)) - mean) * factor, load(at(norm, 0, i)), load(at(norm, 1, i))))
+
+
+@routine
+def softmax(scores: int, visible: int, length: int, scale: float) -> float:
+    """Turn `visible` scores into weights, and the rest up to `length` into zeros. Returns the weights' sum."""
+    last = (visible - 1) // BLOCK * BLOCK
+    peaks = first(load(scores + 4 * last), visible - last, -np.inf)
+    for i in range(0, last, BLOCK):
+        peaks = larger(peaks, load(scores + 4 * i))
+    peak, sums = largest(peaks), splat(0.0)
+    for i in range(0, length, BLOCK):
+        weights = exp((load(scores + 4 * i) - peak) * scale)
+        if i >= last:
+            weights = first(weights, visible - i, 0.0)
+        store(scores + 4 * i, weights)
+        sums = sums + weights
+    return total(sums)
+
+
+@routine
+def to_shorts(source: int, count: int, limits: tuple[float, float], target: int) -> float:
+    """Round floats to int16s whose largest, and sum of magnitudes, are within `limits`. Returns the scale."""
+    peaks, sums = splat(1e-20), splat(0.0)
+    for i in range(0, count, BLOCK):
+        sizes = first(magnitude(load(source + 4 * i)), count - i, 0.0)
+        peaks, sums = larger(peaks, sizes), sums + sizes
+    scale = max(largest(peaks) / np.float32(limits[0]), total(sums) / np.float32(limits[1]))
+    for i in range(0, count, BLOCK):
+        store_shorts(target + 2 * i, first(load(source + 4 * i) * (np.float32(1) / scale), count - i, 0.0))
+    return scale
+
+
+@routine
+def copy(source: int, target: int, count: int, factor: float) -> None:
+    whole = count - count % BLOCK
+    for i in range(0, whole, BLOCK):
+        store(target + 4 * i, load(source + 4 * i) * factor)
+    for i in range(whole, count):
+        floats_at(target)[i] = floats_at(source)[i] * factor

@@ -7,17 +7,17 @@ import numpy as np
 from glassgpt.backend import SHORTLIST
 from glassgpt.cpu.compiling import Kernel, routine
 from glassgpt.cpu.functions import FLOOR, exp
-from glassgpt.cpu.linear import BIAS, SCALE, STORE, Matrix, Quantised, linear, multiply, normalise
+from glassgpt.cpu.linear import BIAS, GROUP, SCALE, STORE, Matrix, Quantised, linear, multiply, normalise
 from glassgpt.cpu.simd import at, count_bits, fma, lanes_below, larger, largest, load, prefetch, splat, store, total
-from glassgpt.cpu.target import BLOCK, ROWS
+from glassgpt.cpu.target import BLOCK
 from glassgpt.cpu.team import Member, begin, claim, end, share
 
 NOTHING = -1e30  # the logit of a padding column
-SCREENED = 320  # tokens that the 4-bit head passes on; the int8 head's top 64 are nearly always among them
+SCREENED = 384  # tokens that the 2-bit head passes on; the int8 head's top 64 are nearly always among them
 GROUPS = 1024
-CHUNK, CHUNK_ROWS = 4 * BLOCK, 16 * ROWS  # the logits that scoring holds at a time
+CHUNK, CHUNK_ROWS = 4 * BLOCK, 2 * GROUP  # the logits that scoring holds at a time
 PEAK, SUM, WEIGHTED, ABOVE, MARKED = range(5)  # what it keeps of each chunk
-TILE_FLOATS = ROWS * BLOCK
+TILE_FLOATS = GROUP * BLOCK
 
 
 class Head(NamedTuple):
@@ -26,13 +26,20 @@ class Head(NamedTuple):
     vocabulary: int
     norm: np.ndarray  # [(scale, shift), width]
     matrix: Matrix
-    screen: Matrix  # a 4-bit copy of an int8 matrix, or else `matrix` itself
+    screen: Matrix  # a 2-bit copy of an int8 matrix, or else `matrix` itself
     rows: np.ndarray  # with a screen: the int8 weights again, one token's together
 
 
 @Kernel
 def project(
-    me: Member, head: Head, x: np.ndarray, normed: np.ndarray, q: Quantised, out: np.ndarray, ids: np.ndarray, counts: np.ndarray
+    me: Member,
+    head: Head,
+    x: np.ndarray,
+    normed: np.ndarray,
+    q: Quantised,
+    out: np.ndarray,
+    ids: np.ndarray,
+    counts: np.ndarray,
 ) -> None:
     """out = the logits of x. If `counts` has rows, row r is then cut down to a shortlist of counts[r] `ids`."""
     begin(me)
@@ -143,5 +150,15 @@ def summarise(row: np.ndarray, chosen: float, mask: np.ndarray, out: np.ndarray)
     for i in range(0, len(row), BLOCK):
         shifted = larger(load(at(row, i)) - peak, FLOOR)
         weights = exp(shifted)
-        sums, weighted, marked = sums + weights, fma(weights, shifted, weighted), fma(weights, load(at(mask, i)), marked)
-    out[PEAK], out[SUM], out[WEIGHTED], out[ABOVE], out[MARKED] = peak, total(sums), total(weighted), above, total(marked)
+        sums, weighted, marked = (
+            sums + weights,
+            fma(weights, shifted, weighted),
+            fma(weights, load(at(mask, i)), marked),
+        )
+    out[PEAK], out[SUM], out[WEIGHTED], out[ABOVE], out[MARKED] = (
+        peak,
+        total(sums),
+        total(weighted),
+        above,
+        total(marked),
+    )

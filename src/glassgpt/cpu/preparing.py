@@ -1,7 +1,9 @@
 """Making a checkpoint's float32 and int8 weights, or finding them already made."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from glassgpt.backend import Floats, Segment
 from glassgpt.checkpoint import Checkpoint
@@ -35,21 +37,32 @@ def int8_weights(checkpoint: Checkpoint, calibrate: Callable[[], Calibration]) -
 
 def measure_inputs(engine: Engine, weights: Weights, sample: list[int]) -> Calibration:
     """Read a sample with the float32 weights, and note what each matrix is given."""
-    context = engine.config.context_length
-    length = min(context, len(sample))
-    count = min(len(sample) // length, len(engine.cache.arrays))
-    segments = [Segment(slot, 0, sample[slot * length : (slot + 1) * length], length) for slot in range(count)]
-    # Position 0 is unlike any other, and gets by on the scale of its own row.
-    rows = [row for row in range(count * length) if row % length or length == 1]
+    slots, length = len(engine.cache.arrays), min(engine.config.context_length, len(sample))
+    texts = [sample[start : start + length] for start in range(0, len(sample) - length + 1, length)][:slots]
+    openings = [[token] for token in sample[: min(slots, 32)]]
+    opening_means = {key: inputs.mean(axis=0) for key, inputs in _matrix_inputs(engine, weights, openings)}
     statistics = {}
-    for layer, a in enumerate(engine.run_by_layer(weights, engine.embed(weights, segments))):
-        for name, inputs in {"qkv": a.normed1, "out_proj": a.mixed, "widen": a.normed2, "narrow": a.widened}.items():
-            statistics[name, layer] = Statistics.of(inputs[rows])
-    x = engine.activations.x[rows, : engine.config.emb_dim]
-    scale, shift = weights.head.norm[:, : engine.config.emb_dim]
-    x = (x - x.mean(axis=1, keepdims=True)) / (x.var(axis=1, keepdims=True) + engine.config.norm_eps) ** 0.5
-    statistics["head", 0] = Statistics.of(x * scale + shift)
+    for key, inputs in _matrix_inputs(engine, weights, texts):
+        later = inputs[np.arange(len(inputs)) % length >= (length > 1)]
+        mean = later.mean(axis=0)
+        # The head is given hidden states without their positions, so both its means must be the same.
+        statistics[key] = Statistics(mean, later.std(axis=0), mean if key[0] == "head" else opening_means[key])
     return statistics
+
+
+def _matrix_inputs(
+    engine: Engine, weights: Weights, texts: list[list[int]]
+) -> Iterator[tuple[tuple[str, int], Floats]]:
+    table = engine.describe([Segment(slot, 0, text, len(text)) for slot, text in enumerate(texts)])
+    rows = sum(map(len, texts))
+    for layer, a in enumerate(engine.run_by_layer(weights, table)):
+        for name, inputs in {"qkv": a.normed1, "out_proj": a.mixed, "widen": a.normed2, "narrow": a.widened}.items():
+            yield (name, layer), inputs[:rows]
+    x, (scale, shift) = a.x[:rows, : engine.config.emb_dim], weights.head.norm[:, : engine.config.emb_dim]
+    yield (
+        ("head", 0),
+        (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + weights.head.eps) * scale + shift,
+    )
 
 
 def _fill(weights: Weights, checkpoint: Checkpoint, pack: Packer, description: str) -> None:

@@ -3,25 +3,23 @@
 A few of its channels are huge and nearly constant, and plain rounding spends all 8 bits on them. So x @ Wᵀ is first
 rewritten, with no change to its value, into a product of two evenly spread factors:
 
-1. The input's mean is subtracted, and its effect folded into the bias. So is the mean row of W, which only shifts all
-   outputs alike; the kernel adds that shift back in float32.
+1. The input's mean is subtracted, and its effect folded into the bias. So is the mean row of the head, which only
+   shifts all outputs alike; the kernel adds that shift back in float32. Position 0, where attention rests when it has
+   nothing to look at, is unlike any other and has a mean of its own.
 2. Each channel is divided by √(input deviation / weight deviation), and W multiplied by the same.
-3. Both are rotated, 64 channels at a time, by a Hadamard matrix, which spreads what outliers remain.
+3. Both are rotated, up to 1,024 channels at a time, by a Hadamard matrix, which spreads what outliers remain.
 """
 
-from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassgpt.backend import Floats
 from glassgpt.cpu.head import Head
-from glassgpt.cpu.linear import BIAS, SCALE, Matrix
+from glassgpt.cpu.linear import MEAN_ROW, SCALE, Matrix, rotation_width
 from glassgpt.cpu.target import BLOCK
 from glassgpt.cpu.weights import lay_out
 
-HADAMARD = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
-NIBBLE_STEP = 0.34  # in standard deviations: the best spacing of 16 levels for a normal distribution
 PIECE = 4096  # rows at a time, so that the head needs no second float32 copy
 
 
@@ -30,29 +28,50 @@ class Statistics(NamedTuple):
 
     mean: Floats
     deviation: Floats
-
-    @classmethod
-    def of(cls, inputs: Floats) -> "Statistics":
-        return cls(inputs.mean(axis=0), inputs.std(axis=0))
+    opening_mean: Floats  # at position 0
 
 
 def pack_bytes(matrix: Matrix, layer: int, weight: Floats, bias: Floats, inputs: Statistics, head: Head | None) -> None:
     """Fill one layer of an int8 matrix and, for a screened head, its other two copies."""
     width = weight.shape[1]
-    mean, mean_row = inputs.mean[:width], weight.mean(axis=0)
+    centres, mean_row = np.stack([inputs.mean, inputs.opening_mean])[:, :width], np.float32(0)
+    if len(matrix.inputs[layer]) > MEAN_ROW:
+        matrix.inputs[layer, MEAN_ROW, :width] = mean_row = weight.mean(axis=0)
     gain = np.sqrt(_floored(weight[:: 1 + len(weight) // PIECE].std(axis=0)) / _floored(inputs.deviation[:width]))
-    matrix.inputs[layer, :, :width] = mean, gain, mean_row
-    matrix.outputs[layer, BIAS, : len(bias)] = bias + weight @ mean
+    matrix.inputs[layer, :MEAN_ROW, :width] = *centres, gain
+    matrix.outputs[layer, :SCALE, : len(bias)] = bias + centres @ weight.T
     for start in range(0, len(weight), PIECE):
         piece = weight[start : start + PIECE]
         rotated = np.zeros((len(piece), matrix.inputs.shape[2]), np.float32)
-        rotated[:, :width] = (piece - mean_row) / (gain * BLOCK)  # rotating both sides multiplies by 64
-        rotated = (rotated.reshape(-1, BLOCK) @ HADAMARD).reshape(rotated.shape)
-        levels = _round(matrix, layer, start, rotated, np.abs(rotated).max(axis=1) / 127)
+        rotated[:, :width] = (piece - mean_row) / gain
+        rotated = _rotate(rotated)
+        scales = np.maximum(np.abs(rotated).max(axis=1) / 127, 1e-30)
+        levels = np.rint(rotated / scales[:, None])
+        _write(matrix, layer, start, (levels + 128).astype(np.uint8), scales)
         if head is not None:
             head.rows[start : start + len(piece)] = levels
-            head.screen.outputs[0, BIAS] = matrix.outputs[0, BIAS]
-            _round(head.screen, 0, start, rotated, rotated.std(axis=1) * NIBBLE_STEP)
+            _pack_screen(head.screen, start, rotated)
+            head.screen.outputs[0, :SCALE] = matrix.outputs[0, :SCALE]
+
+
+def _pack_screen(screen: Matrix, start: int, rows: Floats) -> None:
+    """Four levels a standard deviation apart, which is best for a normal distribution, scaled to have no bias."""
+    codes = np.clip(np.floor(rows / np.maximum(rows.std(axis=1, keepdims=True), 1e-30)) + 2, 0, 3)
+    scales = (rows * rows).sum(axis=1) / np.maximum((rows * (2 * codes - 3)).sum(axis=1), 1e-30)
+    fields = codes.astype(np.uint8).reshape(len(rows), -1, 4, 4)
+    _write(screen, 0, start, sum(fields[:, :, i] << 2 * i for i in range(4)), scales)
+
+
+def _rotate(rows: Floats) -> Floats:
+    """The inverse of the kernel's rotation, as two small factors."""
+    size = rotation_width(rows.shape[1])
+    within = (rows.reshape(-1, BLOCK) @ _hadamard(BLOCK)).reshape(-1, size // BLOCK, BLOCK)
+    return (_hadamard(size // BLOCK) / size @ within).reshape(rows.shape)
+
+
+def _hadamard(size: int) -> Floats:
+    index = np.arange(size)
+    return np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1).astype(np.float32)
 
 
 def _floored(deviation: Floats) -> Floats:
@@ -60,13 +79,6 @@ def _floored(deviation: Floats) -> Floats:
     return np.maximum(deviation, 0.05 * np.median(deviation) + 1e-3 * deviation.mean() + 1e-12)
 
 
-def _round(matrix: Matrix, layer: int, start: int, rows: Floats, scales: Floats) -> np.ndarray:
-    half = 1 << (matrix.bits - 1)
-    levels = np.clip(np.rint(rows / np.maximum(scales, 1e-30)[:, None]), -half, half - 1)
-    stored = (levels + half).astype(np.uint8)
-    if matrix.bits == 4:
-        pairs = stored.reshape(len(rows), -1, 2, 4)
-        stored = (pairs[:, :, 0] | pairs[:, :, 1] << 4).reshape(len(rows), -1)
-    lay_out(stored.view(np.uint32), matrix.blocks[layer, start // BLOCK :], np.uint32)
-    matrix.outputs[layer, SCALE, start : start + len(rows)] = scales
-    return levels
+def _write(matrix: Matrix, layer: int, start: int, stored: Any, scales: Floats) -> None:
+    lay_out(stored.reshape(len(scales), -1).view(np.uint32), matrix.blocks[layer, start // BLOCK :], np.uint32)
+    matrix.outputs[layer, SCALE, start : start + len(scales)] = scales

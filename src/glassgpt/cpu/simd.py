@@ -137,15 +137,34 @@ def floats_at(b: Value, address: Value) -> Value:
     return b.inttoptr(address, F32.as_pointer())
 
 
-@primitive(types.int32, types.int64, Vector)
-def store_bytes(b: Value, address: Value, v: Value) -> Value:
-    """Round to int8 and store. Returns the sum of what was stored."""
-    whole = b.sub(b.bitcast(b.fadd(v, FLOATS([ROUNDER] * BLOCK)), INTS), INTS([0x4B400000] * BLOCK))
-    write(b, address, b.trunc(whole, ir.VectorType(I8, BLOCK)))
-    return call(b, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, whole)
+@primitive(types.CPointer(types.int16), types.int64)
+def shorts_at(b: Value, address: Value) -> Value:
+    return b.inttoptr(address, I16.as_pointer())
 
 
 ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest whole number in its low bits
+
+
+def _rounded(b: Value, v: Value, kind: Value) -> Value:
+    return b.trunc(b.bitcast(b.fadd(v, FLOATS([ROUNDER] * BLOCK)), INTS), ir.VectorType(kind, BLOCK))
+
+
+@primitive(types.none, types.int64, Vector)
+def store_shorts(b: Value, address: Value, v: Value) -> None:
+    write(b, address, _rounded(b, v, I16))
+
+
+@primitive(Vector, types.int64, Vector)
+def store_bytes(b: Value, address: Value, v: Value) -> Value:
+    """Round to int8 and store. Returns what was stored."""
+    write(b, address, _rounded(b, v, I8))
+    return b.fsub(b.fadd(v, FLOATS([ROUNDER] * BLOCK)), FLOATS([ROUNDER] * BLOCK))
+
+
+@primitive(Vector, Vector)
+def as_floats(b: Value, v: Value) -> Value:
+    """Convert a Vector that was loaded from int32s."""
+    return b.sitofp(b.bitcast(v, INTS), FLOATS)
 
 
 @primitive(Vector, Vector)
@@ -225,10 +244,9 @@ def hadamard(b: Value, v: Value) -> Value:
 
 
 def emit_prefetch(b: Value, address: Value) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(LOCALITY), I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
 
-import os
-LOCALITY = int(os.environ.get("LOC", 2))
+
 prefetch = primitive(types.none, types.int64)(emit_prefetch)
 
 

@@ -15,6 +15,7 @@ from glassgpt.cpu.memory import allocate
 from glassgpt.cpu.weights import Weights
 from glassgpt.files import atomic, cache_folder
 
+PACKERS = "preparing", "quantising", "target", "weights"  # the modules that decide what a file holds
 SMALLEST = 8 * 2**20  # smaller weights are packed in a moment
 LIMIT = 12 * 2**30  # for all models together; the least recently used go first
 
@@ -29,7 +30,7 @@ def open_weights(checkpoint: Checkpoint, bits: int, pack: Callable[[Weights], No
     size = Weights(config, bits).size
     if is_kept(checkpoint):
         with suppress(OSError, ValueError):
-            path = _folder() / f"{_content_key(checkpoint)}-{version()}.{bits}"
+            path = _folder() / f"{_content_key(checkpoint)}-{version(*PACKERS)}.{bits}"
             return Weights(config, bits, _map(path, size))
     buffer = allocate(size, np.uint8)
     pack(Weights(config, bits, buffer))

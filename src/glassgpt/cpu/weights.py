@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
-from glassgpt.backend import Floats, Ids
+from glassgpt.backend import Floats
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.config import ACTIVATIONS, ModelConfig
-from glassgpt.cpu.forward import Blocks
+from glassgpt.cpu.forward import Blocks, Embeddings
 from glassgpt.cpu.head import NOTHING, Head
-from glassgpt.cpu.linear import BIAS, Matrix
+from glassgpt.cpu.linear import BIAS, SCALE, Matrix
 from glassgpt.cpu.target import BLOCK, PANEL, padded
 
 # The tensors that make up each matrix of a block.
@@ -29,39 +29,34 @@ class Weights:
 
     def __init__(self, config: ModelConfig, bits: int, buffer: np.ndarray | None = None) -> None:
         self.config, self.size, self._buffer = config, 0, buffer
-        layers, width, vocabulary = config.n_layers, config.emb_dim, config.vocab_size
-        self.blocks = Blocks(
-            width,
-            float(config.norm_eps),
-            ACTIVATIONS.index(config.activation),
-            norm1=self._array((layers, 2, padded(width))),
-            qkv=self._matrix(bits, layers, width, 3 * config.attention_dim),
-            out_proj=self._matrix(bits, layers, config.attention_dim, width),
-            norm2=self._array((layers, 2, padded(width))),
-            widen=self._matrix(bits, layers, width, config.hidden_dim),
-            narrow=self._matrix(bits, layers, config.hidden_dim, width),
-        )
-        self.positions = self._array((config.context_length, width))
+        layers, width, vocabulary, eps = config.n_layers, config.emb_dim, config.vocab_size, float(config.norm_eps)
+        norm1, norm2 = self._array((layers, 2, padded(width))), self._array((layers, 2, padded(width)))
+        qkv = self._matrix(bits, layers, width, 3 * config.attention_dim)
+        out_proj = self._matrix(bits, layers, config.attention_dim, width)
+        widen = self._matrix(bits, layers, width, config.hidden_dim)
+        narrow = self._matrix(bits, layers, config.hidden_dim, width)
+        positions = self._array((config.context_length, padded(width)))
+
         norm, screened = self._array((2, padded(width))), bits == 8 and vocabulary >= SCREEN_FROM
-        screen = self._matrix(4, 1, width, vocabulary) if screened else None
+        screen = self._matrix(2, 1, width, vocabulary, head=True) if screened else None
         rows = self._array((vocabulary * screened, padded(width)), np.int8)
-        matrix = self._matrix(bits, 1, width, vocabulary)
-        self.head = Head(width, float(config.norm_eps), vocabulary, norm, matrix, screen or matrix, rows)
-        # [groups, width, tokens in a group]. A tied float32 head already holds the embeddings, a panel to a group.
-        self.shares_head = bits == 32 and config.tie_weights
-        if self.shares_head and buffer is not None:
-            self.tokens = matrix.blocks.view(np.float32).reshape(-1, padded(width), PANEL)[:, :width]
-        elif not self.shares_head:
-            self.tokens = self._array((vocabulary, width, 1), np.float32 if bits == 32 else np.float16)
+        matrix = self._matrix(bits, 1, width, vocabulary, head=True)
+        self.head = Head(width, eps, vocabulary, norm, matrix, screen or matrix, rows)
 
-    def embed(self, tokens: Ids, positions: Ids, out: Floats) -> None:
-        group, member = np.divmod(tokens, self.tokens.shape[2])
-        np.add(self.tokens[group, :, member], self.positions[positions], out=out)
+        scale = self._array((int(bits == 8),))
+        if bits == 32 and config.tie_weights:
+            embeddings = Embeddings(PANEL, scale, matrix.blocks.reshape(-1, 4 * PANEL * padded(width)), positions)
+        else:
+            embeddings = Embeddings(
+                1, scale, self._array((vocabulary, (2 if bits == 8 else 4) * padded(width)), np.uint8), positions
+            )
+        activation = ACTIVATIONS.index(config.activation)
+        self.blocks = Blocks(embeddings, width, eps, activation, norm1, qkv, out_proj, norm2, widen, narrow)
 
-    def _matrix(self, bits: int, layers: int, inputs: int, outputs: int) -> Matrix:
+    def _matrix(self, bits: int, layers: int, inputs: int, outputs: int, head: bool = False) -> Matrix:
         inputs, outputs = padded(inputs), padded(outputs)
         blocks = self._array((layers, outputs // BLOCK, inputs * BLOCK * bits // 8), np.uint8)
-        return Matrix(bits, blocks, self._array((layers, 2, outputs)), self._array((layers, 3, inputs)))
+        return Matrix(bits, blocks, self._array((layers, 3, outputs)), self._array((layers, 3 + head, inputs)))
 
     def _array(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
         start, size = self.size, math.prod(shape) * np.dtype(dtype).itemsize
@@ -92,15 +87,20 @@ def fill(weights: Weights, checkpoint: Checkpoint, pack: Packer) -> Iterator[int
             pack(getattr(weights.blocks, name), name, layer, weight, np.concatenate(bias))
             yield weight.size
     fill_norm(weights.head.norm, "final_norm")
-    weights.positions[:] = checkpoint.array("pos_emb.weight")
+    table = weights.blocks.embeddings
+    table.positions[:, :width] = checkpoint.array("pos_emb.weight")
     weight = checkpoint.array("tok_emb.weight")
-    if not weights.shares_head:
-        weights.tokens[:, :, 0] = weight
+    if len(table.scale):
+        table.scale[0] = max(weight.max(), -weight.min(), 1e-30) / 32767
+        for target, row in zip(table.tokens.view(np.int16), weight, strict=True):
+            target[:width] = np.rint(row / table.scale[0])
+    elif table.together == 1:
+        table.tokens.view(np.float32)[:, :width] = weight
     if not config.tie_weights:
         weight = checkpoint.array("out_head.weight")
     pack(weights.head.matrix, "head", 0, weight, checkpoint.array_or_zeros("out_head.bias", config.vocab_size))
     for matrix in weights.head.matrix, weights.head.screen:
-        matrix.outputs[0, BIAS, config.vocab_size :] = NOTHING
+        matrix.outputs[0, :SCALE, config.vocab_size :] = NOTHING
     yield weight.size
 
 

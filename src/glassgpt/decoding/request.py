@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from glassgpt.backend import Floats, Ids, TargetScores
-from glassgpt.decoding.sampling import Sampling, draw, likeliest, log_softmax
+from glassgpt.decoding.sampling import Doubles, Sampling, gumbel_noise, likeliest, log_softmax
 from glassgpt.decoding.text import TextStream
 from glassgpt.tokenizer import Tokenizer
 
 Candidates = tuple[Ids, Floats]  # token ids and their logits: a shortlist or a whole row
+Options = tuple[Ids, Doubles]  # the ids that the sampling settings leave, and their log-weights
 
 
 class TokenLogprob(NamedTuple):
@@ -67,12 +68,23 @@ class Request:
         """Stop the work, from any thread. The scheduler frees the slot at its next step."""
         self.finish_reason = self.finish_reason or "cancelled"
 
-    def choose(self, candidates: Candidates, drafts: Sequence[int] = ()) -> int:
-        """The token that follows this request's tokens and then `drafts`."""
+    def options(self, candidates: Candidates, drafts: Sequence[int] = ()) -> Options:
+        """What may come after this request's tokens and then `drafts`."""
         ids, logits = candidates
         if self.sampling.adjusts_logits:
             logits = self.sampling.adjust(logits, self.tokens[: self.prompt_length], [*self.generated, *drafts])
-        return draw(*self.sampling.filter(ids, logits), self.seed, len(self.tokens) + len(drafts))
+        return self.sampling.filter(ids, logits)
+
+    def with_noise(self, options: Options, ahead: int = 0) -> Options:
+        """The options for the token `ahead` places after the next one, with scores of which the highest wins."""
+        ids, weights = options
+        if len(ids) == 1:
+            return options
+        return ids, weights + gumbel_noise(ids, self.tokenizer.size, self.seed, len(self.tokens) + ahead)
+
+    def draw(self, options: Options, ahead: int = 0) -> int:
+        ids, scores = self.with_noise(options, ahead)
+        return int(ids[scores.argmax()])
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

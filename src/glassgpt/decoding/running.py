@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from glassgpt.backend import Logits
-from glassgpt.decoding.lookup import Lookup
 from glassgpt.decoding.request import Candidates, Request
 
 
@@ -18,7 +17,6 @@ class Running:
     leader: "Running | None" = None  # who is reading a prefix that this one will copy
     shared: int = 0  # the length of that prefix
     drafts: list[int] = field(default_factory=list)
-    lookup: Lookup = field(default_factory=Lookup)
 
     @property
     def length(self) -> int:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from hashlib import blake2b
+from functools import cached_property, lru_cache
+from hashlib import blake2b, shake_128
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,11 +73,16 @@ class Sampling:
         """Whether the likeliest few logits decide the outcome."""
         return not self.adjusts_logits and (self.greedy or 0 < (self.top_k or 0) <= SHORTLIST)
 
+    @cached_property
+    def _bias(self) -> tuple[Ids, Floats]:
+        bias = self.logit_bias or {}
+        return np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+
     def adjust(self, row: Floats, prompt: Sequence[int], generated: Sequence[int]) -> Floats:
         """Apply the bias and the penalties to a whole row of logits."""
         row = row.copy()
         if self.logit_bias:
-            row[list(self.logit_bias)] += list(self.logit_bias.values())
+            row[self._bias[0]] += self._bias[1]
         if penalty := self.repetition_penalty:
             seen = np.array([*prompt, *generated])
             row[seen] = np.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
@@ -128,35 +133,21 @@ def find_nucleus(weights: Doubles, top_p: float) -> Ids:
     return np.concatenate([above, tied[: count - len(above)]])
 
 
-def draw(ids: Ids, weights: Doubles, seed: int, position: int) -> int:
-    """Sample by the Gumbel-max rule: add noise to each log-weight, and take the largest.
+def gumbel_noise(ids: Ids, vocabulary: int, seed: int, position: int) -> Doubles:
+    """Add this to log-weights, and the largest sum is a fair draw (the Gumbel-max rule).
 
     The noise depends only on (seed, position, id). So no draw depends on the batch, and a draft model draws the same
-    token as the real one unless the two disagree about a near tie.
+    token as the real one unless it is a near tie. Each id has a fixed random number and each step a random multiplier;
+    their products, modulo 2⁶⁴, are uniform and as good as independent.
     """
-    if len(ids) == 1:
-        return int(ids[0])
-    return int(ids[(weights - np.log(-np.log(uniform(ids, seed, position)))).argmax()])
+    multiplier = int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest()) | 1
+    uniform = (_token_numbers(vocabulary).take(ids) * multiplier) * ((1 - 2**-52) / 2**64)  # never 0 or 1
+    return -np.log(-np.log(uniform))
 
 
-# SplitMix64 (Steele, Lea and Flood 2014), whose n-th output can be computed directly.
-_STEP, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-
-
-def uniform(ids: Ids, seed: int, position: int) -> Doubles:
-    """A number strictly between 0 and 1 for each id."""
-    bits = ids.view(np.uint64) * _STEP
-    bits += hash_of(seed, position)
-    bits ^= bits >> 30
-    bits *= _MIX1
-    bits ^= bits >> 27
-    bits *= _MIX2
-    bits >>= 12
-    return (bits.view(np.int64) + 0.5) * 2.0**-52
-
-
-def hash_of(seed: int, position: int) -> int:
-    return int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest())
+@lru_cache(maxsize=8)
+def _token_numbers(vocabulary: int) -> NDArray[np.uint64]:
+    return np.frombuffer(shake_128(b"glassgpt").digest(8 * vocabulary), "<u8") | 1
 
 
 def log_softmax(row: Floats) -> Doubles:

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from time import perf_counter
 
 import numpy as np
 
@@ -92,12 +91,15 @@ class Scheduler:
     def step(self) -> None:
         with self._turn():
             self._sweep()
-            plan = self._plan()
+            plan, generating = self._plan_prompts()
+            drafted = self.drafting and generating and not plan
+            if self.drafting and drafted:
+                self.drafting.propose(generating)
+            plan += [(one, self._segment(one, 1)) for one in generating]
             if plan:
-                began = perf_counter()
                 self._finish(plan, self.backend.forward([segment for _, segment in plan]))
-                if self.drafting and all(len(segment.tokens) == 1 + len(one.drafts) for one, segment in plan):
-                    self.drafting.record_check(sum(len(s.tokens) for _, s in plan), perf_counter() - began)
+                if self.drafting and drafted:
+                    self.drafting.record_check(sum(len(segment.tokens) for _, segment in plan))
             self._sweep()
 
     @contextmanager
@@ -114,15 +116,16 @@ class Scheduler:
         """Let followers copy their prefixes while those are still there, then drop finished requests."""
         for one in self.running:
             if (leader := one.leader) and (leader.request.finish_reason or self._position(leader) >= one.shared):
-                self.slots.catch_up(one.slot, one.request.tokens[: one.request.score_from - 1])
                 one.leader = None
+                if not one.request.finish_reason:
+                    self.slots.catch_up(one.slot, one.request.tokens[: one.request.score_from - 1])
         self.running = [one for one in self.running if not one.request.finish_reason]
 
     def _position(self, one: Running) -> int:
         return len(self.slots.held[one.slot])
 
-    def _plan(self) -> Plan:
-        """A segment for every sequence that is generating, and chunks of prompts up to the step's budget."""
+    def _plan_prompts(self) -> tuple[Plan, list[Running]]:
+        """Chunks of prompts up to the step's budget, and the sequences that have only their newest token to read."""
         context = self.backend.config.context_length
         generating, reading = [], deque[Running]()
         for one in self.running:
@@ -136,15 +139,13 @@ class Scheduler:
                 reading.append(one)
 
         # Smaller chunks while anyone is generating, so that a long prompt does not stall their streams.
-        budget = self.backend.step_tokens // (4 if generating else 1)
+        budget = self.backend.step_tokens // (2 if generating else 1)
         plan = []
         while budget > 0 and (reader := reading.popleft() if reading else self._admit()):
             if not reader.leader:
                 plan.append((reader, self._segment(reader, budget)))
                 budget -= len(plan[-1][1].tokens)
-        if self.drafting and generating and not plan:
-            self.drafting.propose(generating)
-        return plan + [(one, self._segment(one, 1)) for one in generating]
+        return plan, generating
 
     def _admit(self) -> Running | None:
         while self.waiting and self.waiting[0].finish_reason:
@@ -159,6 +160,8 @@ class Scheduler:
                 shared = min(shared_length(reusable, other.request.tokens), other.length)
                 if shared > max(new.shared, self._position(new)):
                     new.leader, new.shared = other, shared
+        if self.drafting and request.sampling.max_tokens > 2:
+            self.drafting.recall.add_prompt(request.tokens)
         self.running.append(new)
         self.waiting.popleft()
         return new
@@ -210,7 +213,10 @@ class Scheduler:
         """Draw a token from each row for as long as the drafts were right. Returns how many were."""
         request, accepted = one.request, 0
         for candidates, draft in zip(rows, [*one.drafts, None], strict=False):
-            token = request.choose(candidates)
+            options = request.options(candidates)
+            token = request.draw(options)
+            if self.drafting:
+                self.drafting.recall.add(request.tokens, options, token)
             if request.alternatives is not None:
                 request.record_logprob(token, candidates[1])
             request.append(token)

@@ -4,6 +4,7 @@ Shapes: B sequences, T tokens, D embedding width, H heads of width d, V vocabula
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -113,6 +114,7 @@ class GPTModel(nn.Module):
         self.out_head = nn.Linear(cfg.emb_dim, cfg.vocab_size, bias=cfg.head_bias)
         if cfg.tie_weights:
             self.out_head.weight = self.tok_emb.weight
+        self.register_state_dict_post_hook(record_config)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.out_head(self.features(ids))  # [B, T, V]
@@ -172,6 +174,12 @@ def generate_text_simple(model: nn.Module, idx: Tensor, max_new_tokens: int, con
         logits = model(idx[:, -context_size:])[:, -1]  # [B, V]
         idx = torch.cat([idx, logits.argmax(dim=-1, keepdim=True)], dim=1)
     return idx
+
+
+def record_config(model: GPTModel, state: Any, *_: Any) -> None:
+    """Note the config beside a state dict's tensors, whose shapes do not tell the head count or the activation."""
+    if hasattr(state, "_metadata"):
+        state._metadata["glassgpt"] = asdict(model.cfg)
 
 
 def untrained() -> GPTModel:
