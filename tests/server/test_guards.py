@@ -93,29 +93,29 @@ def test_a_body_saved_by_an_editor_reads_the_same(live, bytewise, encoding):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "words"),
     [
-        b"",
-        b"{",
-        b"[]",
-        b"null",
-        b'{"prompt": "caf\xe9"}',
-        rb'{"prompt": "\ud800"}',
-        rb'{"\ud800": 1}',
-        rb'{"logit_bias": {"\ud800": 1}}',
-        b'{"temperature": NaN}',
-        b'{"temperature": 1e999}',
-        b'{"temperature": 1%b}' % (b"0" * 400),
-        b'{"max_tokens": 1%b}' % (b"0" * 400),
-        b'{"seed": 1%b}' % (b"0" * 5000),
-        b'{"prompt": %b}' % (b"[" * 100_000 + b"]" * 100_000),
-        b"{%b}" % b",".join(b'"%d": 1' % i for i in range(1000)),
+        (b"", "JSON object"),
+        (b"{", "not JSON"),
+        (b"[]", "JSON object"),
+        (b"null", "JSON object"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (rb'{"prompt": "\ud800"}', "valid Unicode"),
+        (rb'{"\ud800": 1}', "valid Unicode"),
+        (rb'{"logit_bias": {"\ud800": 1}}', "logit_bias"),
+        (b'{"temperature": NaN}', "temperature"),
+        (b'{"temperature": 1e999}', "temperature"),
+        (b'{"temperature": 1%b}' % (b"0" * 400), "temperature"),
+        (b'{"max_tokens": 1%b}' % (b"0" * 400), "max_tokens"),
+        (b'{"seed": 1%b}' % (b"0" * 5000), "digits"),
+        (b'{"prompt": %b}' % (b"[" * 500_000 + b"]" * 500_000), "nested"),
+        (b"{%b}" % b",".join(b'"%d": 1' % i for i in range(1000)), "over 100 names"),
     ],
-    ids=lambda body: ascii(body[:24]),
+    ids=lambda value: ascii(value[:24]),
 )
-def test_a_bad_body_gets_a_short_400(live, body):
+def test_a_bad_body_gets_a_short_400(live, body, words):
     status, message = refusal(live.http.post("/v1/completions", content=body, headers=JSON))
-    assert status == 400 and len(message) < 250
+    assert status == 400 and words in message and len(message) < 250
 
 
 def test_unknown_routes_and_methods_use_the_same_format(live):

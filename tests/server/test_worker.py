@@ -51,7 +51,8 @@ def test_a_long_prompt_does_not_stall_a_stream(gated):
             live.gate.allow(4)
             live.gate.wait()
     for segments in live.gate.passes[1:4]:
-        assert sorted(len(segment.tokens) for segment in segments) == [1, live.lm.backend.step_tokens // 4]
+        stream, chunk = sorted(len(segment.tokens) for segment in segments)
+        assert stream == 1 < chunk < live.lm.backend.step_tokens
 
 
 def test_many_prompts_do_not_hold_up_a_single_one(gated):

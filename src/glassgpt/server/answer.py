@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from random import Random
 from time import time
 from typing import Any
 
@@ -13,7 +14,7 @@ from starlette.responses import Response
 
 from glassgpt.api import Prompt
 from glassgpt.decoding.request import Request, TokenLogprob
-from glassgpt.decoding.sampling import Sampling, hash_of
+from glassgpt.decoding.sampling import Sampling
 from glassgpt.server.bodies import MAX_SEQUENCES, GenerationBody
 from glassgpt.server.errors import ApiError
 from glassgpt.server.job import Update
@@ -91,7 +92,7 @@ class Answer(ABC):
             for i in range(n):
                 request = Request(ids, sampling, self.tokenizer, score_from=score_from, alternatives=self.alternatives)
                 if i:  # not seed + i, which would repeat the choices of the next seed
-                    request.seed = hash_of(request.seed, i)
+                    request.seed = Random(f"{request.seed} {i}").getrandbits(64)
                 self.requests.append(request)
 
     def _fit(self, sampling: Sampling, length: int, may_shorten: bool) -> Sampling:

@@ -56,7 +56,7 @@ class Body(BaseModel):
         if not isinstance(value, dict):
             return value
         if len(value) > 100:  # each unknown name would get an error of its own
-            raise PydanticCustomError("form", "has too many names")
+            raise PydanticCustomError("form", "has over 100 names; leave out the unknown ones")
         return {name: item for name, item in value.items() if item is not None}
 
 

@@ -15,6 +15,12 @@ from glassgpt.errors import GlassGPTError
 log = logging.getLogger("glassgpt.server")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# What json.loads raises besides syntax errors. FastAPI words them all alike.
+_UNREADABLE: dict[type, str] = {
+    UnicodeDecodeError: "is not valid UTF-8; send it in that encoding",
+    RecursionError: "is nested too deeply; no parameter needs more than five levels",
+    ValueError: "holds a number of thousands of digits; shorten it",
+}
 
 
 class ApiError(Exception):
@@ -47,6 +53,8 @@ def explain(error: Exception) -> ApiError:
         return ApiError(400, str(error))
     if isinstance(error, RequestValidationError):
         return _invalid(error.errors()[0])
+    if isinstance(error, HTTPException) and type(error.__cause__) in _UNREADABLE:
+        return ApiError(400, f"the body {_UNREADABLE[type(error.__cause__)]}")
     if isinstance(error, HTTPException):
         hint = "; the routes are listed at /openapi.json" if error.status_code in (404, 405) else ""
         return ApiError(error.status_code, f"{error.detail}{hint}", headers=error.headers)
@@ -64,7 +72,8 @@ def _invalid(problem: Mapping[str, Any]) -> ApiError:
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not JSON: {problem['ctx']['error']} at character {path[0]}")
     if not path:
-        return ApiError(400, f"the {source} must be a JSON object, with names in valid Unicode")
+        cause = problem["msg"] if problem["type"] == "form" else "must be a JSON object, with names in valid Unicode"
+        return ApiError(400, f"the {source} {cause}")
     param = ".".join(map(str, path))[:100].encode(errors="replace").decode()
     if problem["type"] == "extra_forbidden":
         return ApiError(400, f"{reprlib.repr(param)} is not a parameter that this server has; leave it out", param)
