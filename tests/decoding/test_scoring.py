@@ -72,7 +72,7 @@ def test_an_empty_text_has_no_tokens(tiny, bos):
         (2, [0, 0, 0, 0, 2, 2, 4, 4, 6, 6]),
         (None, [0, 0, 0, 0, 2, 2, 4, 4, 6, 6]),
         (3, [0, 0, 0, 0, 3, 3, 3, 6, 6, 6]),
-        (4, [0, 0, 0, 0, 4, 4, 4, 4, 6, 6]),
+        (4, [0, 0, 0, 0, 4, 4, 4, 4, 8, 8]),
     ],
 )
 def test_the_window_rule(narrow, stride, starts):
@@ -96,8 +96,16 @@ def test_windows_cover_each_target_once_however_the_ids_arrive(sizes, context, s
     windows = list(cut_windows(pieces, context, stride))
     assert windows == list(cut_windows([list(range(sum(sizes)))], context, stride))
     assert [target for window in windows for target in window.targets] == list(range(1, sum(sizes)))
-    assert all(len(window.tokens) == min(sum(sizes), context + 1) for window in windows)
+    assert all(w.tokens == list(range(sum(sizes)))[i * stride :][: context + 1] for i, w in enumerate(windows))
     assert [window.last for window in windows] == [False] * (len(windows) - 1) + [True]
+
+
+def test_a_score_does_not_depend_on_what_follows(narrow):
+    lm, text = narrow[0], "a b c d e f g"
+    whole = [word.surprisal_corrected for word in lm.score(text, stride=4).words]
+    for n in range(1, 7):
+        found = [word.surprisal_corrected for word in lm.score(text[: 2 * n - 1], stride=4).words]
+        assert found == pytest.approx(whole[:n], abs=1e-4, nan_ok=True)
 
 
 def test_a_batch_gives_what_each_text_gives_alone(tiny):

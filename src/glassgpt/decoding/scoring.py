@@ -39,20 +39,16 @@ class Continuation(NamedTuple):
 
 
 def cut_windows(pieces: Pieces, context: int, stride: int, score_from: int = 1) -> Iterator[Window]:
-    """The first window scores all that fits. Each later one scores the next `stride` tokens, and feeds `context`."""
+    """Windows start `stride` tokens apart and feed up to `context`. Each scores what the one before did not reach."""
     held: list[int] = []
-    end = context + 1
     for piece in pieces:
         held += piece
-        while len(held) > end:
-            start = end - context - 1
-            yield Window(held[start:end], score_from - start, False)
-            score_from, end = end, end + stride
-        spent = max(0, score_from - context)
-        del held[:spent]
-        score_from, end = score_from - spent, end - spent
-    start = max(0, len(held) - context - 1)
-    yield Window(held[start:], score_from - start, True)
+        start = 0
+        while len(held) - start > context + 1:
+            yield Window(held[start : start + context + 1], score_from, False)
+            start, score_from = start + stride, context + 1 - stride
+        del held[:start]
+    yield Window(held, score_from, True)
 
 
 class Scorer:
@@ -86,7 +82,8 @@ class Scorer:
     ) -> Iterator[Score]:
         """One score for each text or, `in_parts`, one for about each window, cut between words."""
         self.scheduler.mask = self.breaks.mask
-        windows = (part for text in texts for one in self.windows(text, bos, stride) for part in self._close(one))
+        # A stand-in target follows each text, because its row holds the chance that the last word ends there.
+        windows = (window for text in texts for window in self.windows(chain(text, [[0]]), bos, stride))
         ids: list[int] = []
         rows: list[TargetScores] = []
         start = 0
@@ -123,16 +120,6 @@ class Scorer:
         context = self.config.context_length
         before = before[-max(1, context + 1 - len(after)) :] or [self.tokenizer.start_id]
         return cut_windows([before, after], context, self.check_stride(None), len(before))
-
-    def _close(self, window: Window) -> list[Window]:
-        """Add a stand-in target after a text's last token. Its row holds the chance that the last word ends there."""
-        context = self.config.context_length
-        if not window.last:
-            return [window]
-        if len(window.tokens) <= context:
-            return [window._replace(tokens=[*window.tokens, 0])]
-        tail = window.tokens[-max(1, context // 8) :]  # a whole window for this one number would slow every long text
-        return [window._replace(last=False), Window([*tail, 0], len(tail), True)]
 
     def _part(self, ids: list[int], rows: TargetScores, count: int, start: int, last: bool) -> Score:
         values = rows.logprobs[:count], rows.ranks[:count], rows.entropies[:count] * BITS

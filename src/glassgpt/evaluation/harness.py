@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from glassgpt.api import Generation, Model
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
+from glassgpt.decoding.scoring import Window
 from glassgpt.errors import GlassGPTError, check_int, require
 from glassgpt.evaluation.estimates import Estimate, Result
 from glassgpt.progress import progress
@@ -53,8 +54,7 @@ class HarnessModel(TemplateLM):
         return [results[i] for i in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Instance], **_: Any) -> list[float]:
-        texts = ([self.lm.encode(request.args[0])] for request in requests)
-        windows = (window for text in texts for window in self.lm.scorer.windows(text, True, self.max_length))
+        windows = (window for request in requests for window in self._rolling_windows(*request.args))
         logprobs = (rating.logprob for rating in self.lm.scorer.rate(windows))
         return list(self._keep("loglikelihood_rolling", [request.args for request in requests], logprobs))
 
@@ -62,6 +62,13 @@ class HarnessModel(TemplateLM):
         finished = self.lm.scheduler.run(self._request(*request.args) for request in requests)
         texts = (Generation.of(request).text for request in finished)
         return list(self._keep("generate_until", [request.args for request in requests], texts))
+
+    def _rolling_windows(self, text: str) -> list[Window]:
+        """The harness differs from `Model.score` in one thing: it reaches back to fill the last window."""
+        ids = [self.eot_token_id, *self.lm.encode(text)]
+        *windows, last = self.lm.scorer.windows([ids], stride=self.max_length)
+        filled = ids[-self.max_length - 1 :]
+        return [*windows, Window(filled, len(filled) - len(last.targets), True)]
 
     def _request(self, context: str, arguments: dict[str, Any]) -> Request:
         settings = dict(normalize_gen_kwargs(arguments))
