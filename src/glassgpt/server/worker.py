@@ -18,7 +18,7 @@ from glassgpt.server.metrics import Metrics
 T = TypeVar("T")
 
 # Each write to a socket takes a core from the kernels, so after its first token a stream is written only this often.
-FLUSH_SECONDS = 0.03
+FLUSH_SECONDS = 0.05
 
 
 class Worker:
