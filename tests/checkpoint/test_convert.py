@@ -28,7 +28,7 @@ def test_through_every_format(cli, tiny_folder, same_logits, tmp_path):
 
 
 def test_heads_are_asked_for(cli, tmp_path):
-    torch.save(random_module().state_dict(), tmp_path / "model.pth")
+    torch.save(dict(random_module().state_dict()), tmp_path / "model.pth")
     assert "--heads" in cli("convert", tmp_path / "model.pth", tmp_path).err
     assert cli("convert", tmp_path / "model.pth", tmp_path, "--heads", 2).status == 0
     assert open_checkpoint(tmp_path).config.n_heads == 2

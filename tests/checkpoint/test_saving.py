@@ -126,7 +126,7 @@ def test_an_open_model_outlives_its_files(tmp_path):
 
 def test_a_pickle_overwritten_in_place_stays_as_it_was_opened(tmp_path):
     path = tmp_path / "model.pth"
-    torch.save(random_module(0).state_dict(), path)
+    torch.save(dict(random_module(0).state_dict()), path)
     opened = open_checkpoint(path, heads=2, tokenizer=character_tokenizer())
     assert open_checkpoint(path, heads=4).stamp != opened.stamp
     torch.save(random_module(1).state_dict(), path)

@@ -133,11 +133,15 @@ def test_settings_recorded_in_a_state_dict_count(same_logits, saved):
     assert same_logits(saved(state), module) == module.cfg
 
 
+def test_a_state_dict_saved_here_remembers_what_its_shapes_cannot_tell(saved):
+    module = random_module(activation="relu", norm_eps=0.1, n_heads=4)
+    assert same_logits(saved(module.state_dict()), module) == module.cfg
+
+
 def test_heads_are_assumed_for_gpt2s_widths_only(saved):
-    assert (
-        open_checkpoint(saved(random_module(emb_dim=768, n_layers=1, hidden_dim=1).state_dict())).config.n_heads == 12
-    )
-    path = saved(random_module(emb_dim=128).state_dict())
+    wide = dict(random_module(emb_dim=768, n_layers=1, hidden_dim=1).state_dict())  # a plain dict records no config
+    assert open_checkpoint(saved(wide)).config.n_heads == 12
+    path = saved(dict(random_module(emb_dim=128).state_dict()))
     for heads, reason in ((None, "give it with --heads"), (3, "check --heads"), (0, "heads must be")):
         with pytest.raises(GlassGPTError, match=reason):
             open_checkpoint(path, heads=heads)

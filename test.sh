@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Installs glassgpt and its development tools into .venv, then lints, type-checks and tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")"
+[ -d .venv ] || python3 -m venv .venv
+source .venv/bin/activate
+pip install --quiet --editable '.[dev]'
+ruff check
+ruff format --check
+lint-imports
+mypy
+pytest "$@"

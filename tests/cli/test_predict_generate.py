@@ -1,0 +1,91 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from glassgpt.cli import COMMANDS, terminal
+
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from glassgpt.cli import main; main()"
+
+
+def test_predict_without_torch():
+    command = [sys.executable, "-c", WITHOUT_TORCH, "predict", "The cat sat", "--top", "3"]
+    lines = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout.splitlines()
+    rows = [re.fullmatch(r"(.*?) +([\d.]+)% █+.?", line).groups() for line in lines]
+    assert rows == [('" on"', "22.4"), ('" in"', "13.2"), ('" down"', "7.3"), ("50,254 others", "57.1")]
+
+
+def test_generate(cli):
+    result = cli("generate", "Every effort moves you", "--temperature", 0, "--max-tokens", 20)
+    assert result.out == " forward.\n\nThe first step is to understand the importance of your work.\n\nThe second\n"
+
+
+def test_prompts_from_an_argument_standard_input_or_a_file(cli, tiny, tiny_folder, tmp_path):
+    common = "generate", "--model", tiny_folder, "--seed", 5
+    expected = [tiny.generate(prompt, seed=5).text for prompt in ("café", "b")]
+    assert cli(*common, "café").out == cli(*common, stdin="café\n".encode()).out == expected[0] + "\n"
+    (tmp_path / "prompts").write_bytes("café\r\n\r\nb".encode("utf-8-sig"))
+    lines = cli(*common, "--file", tmp_path / "prompts", "--json").out.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == expected
+
+
+def test_models_side_by_side(cli, tiny, tiny_folder):
+    models = "--model", tiny_folder, "--model", "gpt2"
+    first, second = map(json.loads, cli("predict", "The cat sat", *models, "--json").out.splitlines())
+    assert (first["top"][0]["id"], second["top"][0]["text"]) == (tiny.predict("The cat sat").top[0].id, " on")
+    assert cli("predict", "The cat sat", *models).out.splitlines()[1].count("%") == 2
+    assert cli("generate", "The", *models, "--max-tokens", 2).out.count("── ") == 2
+
+
+def test_a_cut_prompt_is_reported(cli, tiny_folder):
+    for command in "predict", "generate":
+        assert "first 6 tokens were cut" in cli(command, "a" * 70, "--model", tiny_folder).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["a", "--temperature", "nan"], "temperature"),
+        (["a", "--temperature", "hot"], "temperature"),
+        (["a", "--colour"], "--colour"),
+        (["ü"], "'ü'"),
+        (["--file", "missing.txt"], "missing.txt"),
+        (["a", "--instruct"], "no template"),
+    ],
+)
+def test_an_error_is_one_line(cli, tiny_folder, arguments, cause):
+    status, out, err = cli("generate", "--model", tiny_folder, *arguments)
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_an_example(cli, command):
+    assert f"glassgpt {command}" in cli(command, "--help").out.partition("Example")[2]
+
+
+def test_text_cannot_control_the_terminal():
+    assert terminal.visible("a\x1b[2J\x9b\r\tb\n") == "a\\x1b[2J\\x9b\\r\tb\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+@pytest.mark.parametrize("how", ["ctrl-c", "head"])
+def test_stopping_leaves_no_traceback(tiny_folder, how):
+    command = [sys.executable, "-m", "glassgpt", "generate", "a", "-m", tiny_folder, "--ignore-eos"]
+    command += ["--max-tokens", "999999999"]
+
+    def hear_ctrl_c():  # a shell's background jobs start with it ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_ctrl_c) as process:
+        assert process.stdout.read(10)
+        if how == "ctrl-c":
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert process.stderr.read().strip() == b""
+    assert process.returncode != 0

@@ -1,0 +1,111 @@
+"""The kernels against glassgpt.nn. test_targets.py runs this file again for other instruction sets."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import random_module
+
+import glassgpt
+from glassgpt.backend import SHORTLIST, Segment
+from glassgpt.config import ACTIVATIONS
+from glassgpt.cpu import engine
+
+FLAGS = "qkv_bias", "out_bias", "ff_bias", "norm_bias", "head_bias", "tie_weights", "scale_by_layer"
+configs = st.fixed_dictionaries(
+    {
+        "vocab_size": st.integers(2, 300),
+        "context_length": st.sampled_from([1, 7, 65, 140, 300]),
+        "emb_dim": st.integers(8, 140),
+        "n_heads": st.integers(1, 3),
+        "n_layers": st.integers(1, 3),
+        "head_dim": st.sampled_from([1, 5, 16, 33, 64, 70, 131]),
+        "hidden_dim": st.sampled_from([1, 17, 64, 200, 1024, 1100]),
+        "activation": st.sampled_from(ACTIVATIONS),
+        "norm_eps": st.sampled_from([1e-5, 0.1]),
+        **dict.fromkeys(FLAGS, st.booleans()),
+    }
+)
+
+
+@pytest.fixture(autouse=True)
+def share_even_small_jobs(monkeypatch):
+    monkeypatch.setattr(engine, "SMALL_JOB", 0)
+
+
+def random_ids(module, seed=0):
+    return np.random.default_rng(seed).integers(module.cfg.vocab_size, size=module.cfg.context_length).tolist()
+
+
+def reference(module, ids):
+    return module(torch.tensor([ids]))[0].detach().numpy()
+
+
+@given(configs)
+def test_float32_equals_the_readable_model(config):
+    module = random_module(**config)
+    ids = random_ids(module)
+    np.testing.assert_allclose(glassgpt.load(module, threads=2).logits(ids), reference(module, ids), atol=5e-5)
+
+
+@given(configs)
+def test_int8_is_close_to_the_readable_model(config):
+    module = random_module(**config)
+    ids = random_ids(module)
+    error = glassgpt.load(module, "int8", threads=2).logits(ids) - (expected := reference(module, ids))
+    assert np.sqrt(np.mean(error**2)) < 0.05 * max(1, expected.std())
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_results_do_not_depend_on_pieces_neighbours_or_threads(precision):
+    module = random_module(context_length=600, emb_dim=70, head_dim=35, vocab_size=700)
+    ids, other = random_ids(module), random_ids(module, 1)
+    whole = glassgpt.load(module, precision, threads=1).backend.forward([Segment(0, 0, ids, 600)])
+    expected, scores = whole.array(), whole.score(other)
+    backend, start = glassgpt.load(module, precision, threads=3).backend, 0
+    for size in 1, 1, 5, 7, 49, 1, 64, 1, 130, 341:  # across tiles, panels and each growth of the cache
+        stop = start + size
+        backend.forward([Segment(1, start, other[start:stop], 0)])  # as a rejected draft leaves behind
+        pair = backend.forward([Segment(0, start, other[start:stop], 1), Segment(1, start, ids[start:stop], size)])
+        mine = pair.select(range(1, size + 1))
+        np.testing.assert_array_equal(mine.array(), expected[start:stop])
+        np.testing.assert_array_equal(mine.score(other[start:stop]).logprobs, scores.logprobs[start:stop])
+        backend.copy(1, 2, start)
+        np.testing.assert_array_equal(backend.forward([Segment(2, start, [ids[start]], 1)]).array()[0], expected[start])
+        start = stop
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+@pytest.mark.parametrize("vocabulary", [50, 1030, 9001])
+def test_reductions_agree_with_the_whole_rows(precision, vocabulary):
+    module = random_module(vocab_size=vocabulary, emb_dim=128, context_length=100, head_bias=True)
+    targets, mask = random_ids(module, 1), np.arange(vocabulary) % 3 == 0
+    logits = glassgpt.load(module, precision, threads=2).backend.forward([Segment(0, 0, random_ids(module), 100)])
+    rows, scores = logits.array(), logits.score(targets, mask)
+    logprobs, chosen = torch.tensor(rows).double().log_softmax(-1).numpy(), (np.arange(100), targets)
+    np.testing.assert_allclose(scores.logprobs, logprobs[chosen], atol=1e-5)
+    np.testing.assert_allclose(scores.entropies, -(np.exp(logprobs) * logprobs).sum(1), atol=1e-5)
+    np.testing.assert_allclose(scores.marked, np.log(np.exp(logprobs)[:, mask].sum(1)), atol=1e-5)
+    np.testing.assert_array_equal(scores.ranks, 1 + (rows > rows[chosen][:, None]).sum(1))
+
+    found = []
+    for row, (ids, values) in zip(rows, logits.shortlists(), strict=True):
+        np.testing.assert_array_equal(values, row[ids])
+        assert (np.diff(ids) > 0).all()
+        found.append(np.isin(np.argsort(-row)[:SHORTLIST], ids).mean())
+    screened = precision == "int8" and vocabulary == 9001
+    assert np.mean(found) > 0.97 if screened else min(found) == 1
+
+
+def test_a_uniform_model_keeps_all_its_ties():
+    module = random_module(vocab_size=3000)
+    module.out_head.weight.data.zero_()
+    [(ids, _)] = glassgpt.load(module).backend.forward([Segment(0, 0, [1], 1)]).shortlists()
+    assert ids.tolist() == list(range(3000))
+
+
+@pytest.mark.parametrize("segment", [Segment(0, 60, [1] * 5, 1), Segment(0, 0, [-1], 1), Segment(0, 0, [1], 2)])
+def test_kernels_are_not_given_what_does_not_fit(tiny, segment):
+    with pytest.raises(IndexError):
+        tiny.backend.forward([segment])

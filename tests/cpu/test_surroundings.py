@@ -1,0 +1,131 @@
+"""Caches, threads and processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import character_tokenizer, random_module, tiny_model
+
+import glassgpt
+from glassgpt import cpu
+from glassgpt.cpu import compiling, store, team
+from glassgpt.cpu.compiling import Kernel
+
+
+@pytest.fixture
+def cache(tiny, tmp_path, monkeypatch):
+    """An empty cache that keeps even tiny weights. The kernels are loaded first, so that none is compiled into it."""
+    tiny.predict("a")
+    monkeypatch.setenv("GLASSGPT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(store, "SMALLEST", 0)
+    return tmp_path / "cache"
+
+
+def test_packed_weights_are_kept_by_content(cache, tiny, tiny_folder, tmp_path):
+    copy = shutil.copytree(tiny_folder, tmp_path / "copy")
+    for folder in tiny_folder, tiny_folder, copy:
+        np.testing.assert_array_equal(glassgpt.load(folder).logits("abc"), tiny.logits("abc"))
+    assert len(list(cache.glob("weights/*.32"))) == 1
+    (other := tiny_model(seed=1)).save(copy)
+    np.testing.assert_array_equal(glassgpt.load(copy).logits("abc"), other.logits("abc"))
+
+
+def test_a_truncated_or_unwritable_cache_only_costs_time(cache, tiny, tiny_folder):
+    glassgpt.load(tiny_folder)
+    for path in cache.glob("weights/*"):
+        path.write_bytes(b"cut")
+    np.testing.assert_array_equal(glassgpt.load(tiny_folder).logits("abc"), tiny.logits("abc"))
+    shutil.rmtree(cache)
+    cache.write_text("a file, where a folder should be")
+    np.testing.assert_array_equal(glassgpt.load(tiny_folder).logits("abc"), tiny.logits("abc"))
+
+
+def test_the_cache_is_bounded(cache, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "LIMIT", 2.5 * tiny.backend.weights.size)
+    for seed in range(4):
+        tiny_model(seed).save(tmp_path / str(seed))
+        glassgpt.load(tmp_path / str(seed))
+    assert len(list(cache.glob("weights/*.32"))) == 2
+
+
+def test_only_generating_makes_the_draft_model(cache, tiny_folder, monkeypatch):
+    monkeypatch.setattr(cpu, "DRAFT_FROM", 0)
+    lm = glassgpt.load(tiny_folder)
+    lm.predict("abc")
+    lm.logits("abc")
+    assert not list(cache.glob("weights/*.8"))
+    lm.generate("abc", 5, ignore_eos=True)
+    assert list(cache.glob("weights/*.8"))
+
+
+def double(array):
+    array[0] *= 2
+
+
+@pytest.mark.parametrize("damage", [b"", b"not a pickle", "unwritable"])
+def test_a_damaged_kernel_cache_is_rebuilt(cache, damage):
+    def run():
+        array = np.array([21])
+        Kernel(double).compiled_for((array,))(array)
+        return array[0]
+
+    assert run() == 42
+    files = list(cache.glob(f"kernels/{compiling.version()}/double/**/*.nb?"))
+    assert len(files) == 2
+    if damage == "unwritable":
+        shutil.rmtree(cache)
+        cache.touch()
+    else:
+        for path in files:
+            path.write_bytes(damage)
+    assert run() == run() == 42
+
+
+def test_several_threads_at_once():
+    lm = tiny_model(load={"threads": 2}, emb_dim=256)
+    jobs = [lambda i=i: lm.generate("abc" * i, 30, seed=i) for i in range(1, 9)]
+    jobs += [lambda: "".join(lm.stream("xyz", 30, seed=1)), lambda: lm.logits("Hello").tobytes()]
+    expected = [job() for job in jobs]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda job: job(), jobs * 3)) == expected * 3
+
+
+FORK_AND_ONE_CPU = """
+import os, sys, glassgpt
+lm = glassgpt.load(sys.argv[1], threads=4)
+expected = lm.generate("abc", 20, seed=1)
+if (child := os.fork()) == 0:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    os._exit(lm.generate("abc", 20, seed=1) != expected)
+assert os.waitpid(child, 0)[1] == 0
+assert lm.generate("abc", 20, seed=1) == expected
+assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Linux only")
+def test_a_fork_after_use_with_more_threads_than_cpus(tmp_path):
+    glassgpt.load(random_module(emb_dim=256), tokenizer=character_tokenizer()).save(tmp_path)
+    subprocess.run([sys.executable, "-c", FORK_AND_ONE_CPU, tmp_path], check=True, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("files", "limited"),
+    [
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+    ],
+)
+def test_container_quotas(files, limited, tmp_path, monkeypatch):
+    monkeypatch.setattr(team, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert team.usable_cpus() == (1 if limited else 8)

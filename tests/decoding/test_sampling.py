@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import generation
+
+from glassgpt import GlassGPTError
+from glassgpt.decoding.sampling import Sampling, gumbel_noise
+from glassgpt.decoding.text import TextStream
+
+HALVES = np.log(np.array([0.5, 0.25, 0.125, 0.125], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"top_p": 0.75}, 2),
+        ({"top_p": 0.76}, 3),
+        ({"top_p": 0}, 1),
+        ({"top_p": 1}, 4),
+        ({"top_k": 3}, 4),
+        ({"top_k": 10**9}, 4),
+        ({"min_p": 0.5}, 2),
+        ({"temperature": 1e-30}, 1),
+    ],
+)
+def test_what_is_kept(settings, kept):
+    chances = Sampling(**{"temperature": 1, "top_k": None} | settings).probabilities(HALVES)
+    assert np.flatnonzero(chances).tolist() == list(range(kept))
+    assert chances.sum() == pytest.approx(1)
+
+
+@given(st.integers(0, 999), st.floats(0.2, 3), st.integers(1, 300), st.floats(0.05, 0.99), st.floats(0, 0.3))
+def test_the_same_distribution_as_transformers(seed, temperature, top_k, top_p, min_p):
+    row, prompt, generated = np.random.default_rng(seed).normal(0, 3, 200).astype(np.float32), [3, 5, 5], [7, 3]
+    expected = torch.tensor(row)[None]
+    for step in (
+        generation.SequenceBiasLogitsProcessor({(5,): 4.0}),
+        generation.RepetitionPenaltyLogitsProcessor(1.3),
+        generation.TemperatureLogitsWarper(temperature),
+        generation.TopKLogitsWarper(top_k),
+        generation.TopPLogitsWarper(top_p),
+        generation.MinPLogitsWarper(min_p),
+    ):
+        expected = step(torch.tensor([prompt + generated]), expected)
+    sampling = Sampling(1, temperature, top_k, top_p, min_p, 1.3, logit_bias={5: 4})
+    found = sampling.probabilities(sampling.adjust(row, prompt, generated))
+    np.testing.assert_allclose(found, expected.softmax(-1)[0], atol=1e-5)
+
+
+def test_presence_and_frequency_penalties_count_generated_tokens_only():
+    sampling = Sampling(presence_penalty=1, frequency_penalty=0.5)
+    assert sampling.adjust(np.zeros(3, np.float32), [0], [1, 2, 2]).tolist() == [0, -1.5, -2]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": float("nan")},
+        {"temperature": -1},
+        {"temperature": float("inf")},
+        {"seed": -1},
+        {"seed": 2**64},
+        {"top_k": 1.5},
+        {"top_p": 1.1},
+        {"max_tokens": -1},
+        {"repetition_penalty": 0},
+        {"stop": ""},
+        {"stop": [1]},
+    ],
+)
+def test_bad_settings_are_named(settings):
+    with pytest.raises(GlassGPTError, match=next(iter(settings))):
+        Sampling(**settings)
+
+
+def test_noise_is_gumbel_and_independent():
+    noise = np.array([gumbel_noise(np.arange(40), 40, seed, at) for seed in range(100) for at in range(100)])
+    assert noise.mean() == pytest.approx(np.euler_gamma, abs=0.01)
+    assert noise.var() == pytest.approx(np.pi**2 / 6, abs=0.02)
+    assert np.abs(np.corrcoef(noise.T) - np.eye(40)).max() < 0.045  # 4.5 standard errors
+    for lag in 1, 100:  # the next position, and the next seed
+        assert abs(np.corrcoef(noise[lag:].ravel(), noise[:-lag].ravel())[0, 1]) < 0.007
+
+
+@given(st.text("ab€", max_size=20), st.lists(st.text("ab€", min_size=2, max_size=4), max_size=1), st.integers(1, 5))
+def test_a_stream_gives_the_text_before_its_stop(text, stops, size):
+    stream, data, pieces = TextStream(stops), text.encode(), []
+    for start in range(0, len(data), size):
+        if not stream.stopped:
+            pieces.append(stream.add(data[start : start + size], final=start + size >= len(data)))
+    assert "".join(pieces) == (text.split(stops[0])[0] if stops else text)
