@@ -27,8 +27,8 @@ class Tokenizer:
         self.byte_level = isinstance(inner.decoder, decoders.ByteLevel)
         self._added = {i: token.content for i, token in inner.get_added_tokens_decoder().items()}
         self.size: int = max(inner.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
-        ends = [i for i in eos_ids if 0 <= i < self.size] or [inner.token_to_id(END_OF_TEXT)]
-        self.eos_ids: tuple[int, ...] = tuple(i for i in ends if i is not None)
+        usual = inner.token_to_id(END_OF_TEXT)
+        self.eos_ids = tuple(i for i in eos_ids if 0 <= i < self.size) or (() if usual is None else (usual,))
         self._bytes: dict[int, bytes] = {}
 
     @classmethod
@@ -83,13 +83,13 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise GlassGPTError(f"character {error.start} of the text is not valid Unicode") from None
-        if self._alphabet is not None and (unseen := set(text.replace(END_OF_TEXT, "", self._ends)) - self._alphabet):
+        if self._alphabet is None:
+            return
+        for added in self._added.values():
+            text = text.replace(added, "")
+        if unseen := set(text) - self._alphabet:
             character = min(unseen, key=text.index)
             raise GlassGPTError(f"this model has never seen the character {character!r} (U+{ord(character):04X})")
-
-    @property
-    def _ends(self) -> int:
-        return -1 if END_OF_TEXT in self._added.values() else 0
 
     @cached_property
     def _alphabet(self) -> set[str] | None:

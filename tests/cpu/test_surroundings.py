@@ -34,10 +34,11 @@ def test_packed_weights_are_kept_by_content(cache, tiny, tiny_folder, tmp_path):
     np.testing.assert_array_equal(glassgpt.load(copy).logits("abc"), other.logits("abc"))
 
 
-def test_a_truncated_or_unwritable_cache_only_costs_time(cache, tiny, tiny_folder):
+@pytest.mark.parametrize("damage", [lambda size: b"cut", bytes])
+def test_a_damaged_or_unwritable_cache_only_costs_time(cache, tiny, tiny_folder, damage):
     glassgpt.load(tiny_folder)
-    for path in cache.glob("weights/*"):
-        path.write_bytes(b"cut")
+    for path in cache.glob("weights/*.32"):
+        path.write_bytes(damage(path.stat().st_size))
     np.testing.assert_array_equal(glassgpt.load(tiny_folder).logits("abc"), tiny.logits("abc"))
     shutil.rmtree(cache)
     cache.write_text("a file, where a folder should be")

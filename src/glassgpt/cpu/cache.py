@@ -1,5 +1,7 @@
 """The key-value cache. attention.py describes its layout."""
 
+import os
+
 import numpy as np
 
 from glassgpt.config import ModelConfig
@@ -7,7 +9,8 @@ from glassgpt.cpu.memory import allocate
 from glassgpt.cpu.target import PANEL, padded
 
 MAX_SLOTS = 65
-BUDGET = 6 * 2**30  # bytes, if every slot were full
+MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16 * 2**30
+BUDGET = min(MEMORY // 4, 16 * 2**30)  # bytes, if every slot were full
 
 
 class Cache:

@@ -111,6 +111,7 @@ class Engine:
 
     def _allocate(self, rows: int) -> Activations:
         c = self.config
+        # Attention reads whole Vectors, and so past the end of the last head's values.
         widths = c.emb_dim, c.emb_dim, 3 * c.attention_dim + BLOCK, c.attention_dim, c.emb_dim, c.hidden_dim
         x, normed1, qkv, mixed, normed2, widened = (allocate((rows, padded(width))) for width in widths)
         values = allocate((rows, self._widest + BLOCK), np.int8)  # the extra line spreads rows over the cache's sets

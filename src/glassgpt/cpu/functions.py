@@ -100,7 +100,7 @@ def to_shorts(source: int, count: int, limits: tuple[float, float], target: int)
 
 
 @routine
-def copy(source: int, target: int, count: int, factor: float) -> None:
+def copy(source: int, target: int, count: int, factor: float | np.float32) -> None:
     whole = count - count % BLOCK
     for i in range(0, whole, BLOCK):
         store(target + 4 * i, load(source + 4 * i) * factor)

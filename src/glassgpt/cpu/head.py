@@ -56,7 +56,7 @@ def project(
 
 
 @routine
-def cutoff(row: np.ndarray, count: int, peaks: np.ndarray) -> float:
+def cutoff(row: np.ndarray, count: int, peaks: np.ndarray) -> np.float32:
     """A value that `count` entries reach, and not many more: the count-th largest of the peaks of strided groups."""
     if len(row) <= GROUPS:
         return np.float32(NOTHING)
@@ -77,7 +77,7 @@ def cutoff(row: np.ndarray, count: int, peaks: np.ndarray) -> float:
 
 
 @routine
-def keep_from(row: np.ndarray, threshold: float, size: int, ids: np.ndarray) -> int:
+def keep_from(row: np.ndarray, threshold: np.float32, size: int, ids: np.ndarray) -> int:
     """Move the entries that reach the threshold to the front, note their ids, and return how many there are."""
     count = 0
     for i in range(0, size, BLOCK):

@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,9 +16,10 @@ from glassgpt.cpu.memory import allocate
 from glassgpt.cpu.weights import Weights
 from glassgpt.files import atomic, cache_folder
 
-PACKERS = "preparing", "quantising", "target", "weights"  # the modules that decide what a file holds
+PACKERS = "head", "linear", "preparing", "quantising", "target", "weights"  # the modules that decide what a file holds
 SMALLEST = 8 * 2**20  # smaller weights are packed in a moment
 LIMIT = 12 * 2**30  # for all models together; the least recently used go first
+SEAL = 10**9  # the modification time that finished files are given, so that any later write shows
 
 
 def is_kept(checkpoint: Checkpoint) -> bool:
@@ -35,10 +37,9 @@ def open_weights(checkpoint: Checkpoint, bits: int, pack: Callable[[Weights], No
     buffer = allocate(size, np.uint8)
     pack(Weights(config, bits, buffer))
     if path is not None:
-        with suppress(OSError):  # a full disk or a read-only home only costs time
+        with suppress(OSError, ValueError):  # a full disk or a read-only home only costs time
             _make_room(size)
-            with atomic(path) as temporary:
-                temporary.write_bytes(buffer.data)
+            _write(path, buffer.data)
             buffer = _map(path, size)
     buffer.flags.writeable = False  # as a mapped one is, so that the kernels see one type
     return Weights(config, bits, buffer)
@@ -54,30 +55,37 @@ def _content_key(checkpoint: Checkpoint) -> str:
     """A hash of the config and weights, remembered under the files' stamp because it takes a pass over them all."""
     note = _folder() / f"{hashlib.sha256(f'{checkpoint.stamp} {checkpoint.config}'.encode()).hexdigest()[:32]}.key"
     with suppress(OSError, ValueError):
-        if len(key := note.read_bytes()) == 32:
-            return key.hex()
+        return _map(note, 32).tobytes().hex()
     digest = hashlib.sha256(repr(checkpoint.config).encode())
     for name in checkpoint.config.tensor_shapes():
         array = checkpoint.array(name)
         digest.update(b"F" if np.isfortran(array) else b"C")
         digest.update(np.ascontiguousarray(array.T if np.isfortran(array) else array).data)
-    with suppress(OSError), atomic(note) as temporary:
-        temporary.write_bytes(digest.digest())
+    with suppress(OSError):
+        _write(note, digest.digest())
     return digest.hexdigest()
+
+
+def _write(path: Path, data: bytes | memoryview) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(data)
+        os.utime(temporary, (time.time(), SEAL))
 
 
 def _map(path: Path, size: int) -> np.ndarray:
     with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_mtime != SEAL:
+            raise ValueError(f"{path} was changed after it was written")
         mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)  # ValueError if the file is too short
     with suppress(OSError):
-        os.utime(path)
+        os.utime(path, (time.time(), SEAL))
     with suppress(AttributeError, OSError):  # Linux only
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
 
 
 def _make_room(size: int) -> None:
-    for path in sorted(_folder().iterdir(), key=lambda path: -path.stat().st_mtime):
+    for path in sorted(_folder().iterdir(), key=lambda path: -path.stat().st_atime):
         size += path.stat().st_size
         if size > LIMIT:
             path.unlink(missing_ok=True)

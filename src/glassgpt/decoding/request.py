@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from glassgpt.backend import Floats, Ids, TargetScores
-from glassgpt.decoding.sampling import Doubles, Sampling, gumbel_noise, likeliest, log_softmax
+from glassgpt.decoding.sampling import Doubles, Sampling, contenders, gumbel_noise, likeliest, log_softmax
 from glassgpt.decoding.text import TextStream
 from glassgpt.tokenizer import Tokenizer
 
@@ -80,7 +80,11 @@ class Request:
         ids, weights = options
         if len(ids) == 1:
             return options
-        return ids, weights + gumbel_noise(ids, self.tokenizer.size, self.seed, len(self.tokens) + ahead)
+        step = self.tokenizer.size, self.seed, len(self.tokens) + ahead
+        if len(ids) > 4096:  # two logarithms for each of a whole vocabulary take a third of a millisecond
+            kept = contenders(ids, weights, *step)
+            ids, weights = ids[kept], weights[kept]
+        return ids, weights + gumbel_noise(ids, *step)
 
     def draw(self, options: Options, ahead: int = 0) -> int:
         ids, scores = self.with_noise(options, ahead)

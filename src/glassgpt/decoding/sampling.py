@@ -1,5 +1,6 @@
 """The settings of a generation, and how they turn logits into a token."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -140,9 +141,22 @@ def gumbel_noise(ids: Ids, vocabulary: int, seed: int, position: int) -> Doubles
     token as the real one unless it is a near tie. Each id has a fixed random number and each step a random multiplier;
     their products, modulo 2⁶⁴, are uniform and as good as independent.
     """
-    multiplier = int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest()) | 1
-    uniform = (_token_numbers(vocabulary).take(ids) * multiplier) * ((1 - 2**-52) / 2**64)  # never 0 or 1
+    uniform = _random_bits(ids, vocabulary, seed, position) * ((1 - 2**-52) / 2**64)  # never 0 or 1
     return -np.log(-np.log(uniform))
+
+
+def contenders(ids: Ids, weights: Doubles, vocabulary: int, seed: int, position: int) -> Ids:
+    """The indices of the few that could beat the likeliest token: those close to it, and those with far more noise."""
+    gap, best = 5.0, weights.argmax()
+    needed = gumbel_noise(ids[best : best + 1], vocabulary, seed, position)[0] + gap
+    lucky = int((math.exp(-math.exp(-needed)) - 1e-12) * 2**64)  # the bits that give that noise, less any rounding
+    return np.flatnonzero((weights > weights[best] - gap) | (_random_bits(ids, vocabulary, seed, position) > lucky))
+
+
+def _random_bits(ids: Ids, vocabulary: int, seed: int, position: int) -> NDArray[np.uint64]:
+    bits = _token_numbers(vocabulary).take(ids)
+    bits *= int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest()) | 1
+    return bits
 
 
 @lru_cache(maxsize=8)
