@@ -100,6 +100,15 @@ def test_a_prompt_that_fills_the_context_is_skipped_and_a_long_answer_cut():
     assert (data.skipped, data.cut, data.sample(100).tolist()) == (1, 1, [[12, 19, 21], [30, 32, 39]])
 
 
+def test_one_long_example_does_not_shrink_the_batches_of_short_ones():
+    rows = np.array([[0, 1, 11]] * 7 + [[0, 1, 101]])
+    assert [tuple(b.inputs.shape) for b in Examples(np.arange(101), rows, 100).batches(rows, None, 60)] == [
+        (1, 100),
+        (6, 10),
+        (1, 10),
+    ]
+
+
 def test_a_long_document_has_the_ids_of_the_whole(tokenised, bpe, text):
     whole = text.read_text(encoding="utf-8").replace("\n", " \n\n") * 30
     assert len(whole) > 2 * PIECE

@@ -29,11 +29,11 @@ class Batch(NamedTuple):
 
 
 class Dataset(ABC):
-    def __init__(self, tokens: np.ndarray, count: int, targets: int, mean_length: float, longest: int) -> None:
+    def __init__(self, tokens: np.ndarray, count: int, targets: int, mean_length: float) -> None:
         self.tokens = tokens
         self.count = count  # rows in an epoch
         self.targets = targets  # tokens that can be scored
-        self.mean_length, self.longest = mean_length, longest  # of a row's inputs
+        self.mean_length = mean_length  # of a row's inputs
         self._epoch: tuple[int, int, Ids, float] | None = None
 
     @abstractmethod
@@ -56,10 +56,14 @@ class Dataset(ABC):
             first, count = first + len(parts[-1]), count - len(parts[-1])
         return np.concatenate(parts)
 
-    def batches(self, rows: Ids, size: int) -> list[Batch]:
-        """Rows of like length go together, to save padding."""
-        rows = rows[np.argsort(rows[:, 0] - rows[:, 2], kind="stable")]
-        return [self._batch(rows[i : i + size]) for i in range(0, len(rows), size)]
+    def batches(self, rows: Ids, size: int | None, tokens: int = 0) -> list[Batch]:
+        """Batches of `size` rows or, without one, of as many as fit in `tokens`. Rows of like length go together."""
+        rows, batches = rows[np.argsort(rows[:, 0] - rows[:, 2], kind="stable")], []
+        while len(rows):
+            count = size or max(1, tokens // count_inputs(rows[:1]))
+            batches.append(self._batch(rows[:count]))
+            rows = rows[count:]
+        return batches
 
     def _batch(self, rows: Ids) -> Batch:
         start, first_target, end = rows.T[:, :, None]
@@ -77,7 +81,7 @@ class Windows(Dataset):
     """A text, in windows of `context` targets."""
 
     def __init__(self, tokens: np.ndarray, context: int) -> None:
-        super().__init__(tokens, max(1, len(tokens) // context - 1), len(tokens) - 1, context, context)
+        super().__init__(tokens, max(1, len(tokens) // context - 1), len(tokens) - 1, context)
         self.context = context
 
     def rows(self, numbers: Ids, shift: float) -> Ids:
@@ -100,9 +104,8 @@ class Examples(Dataset):
         self.skipped = len(rows) - len(self._rows)  # the prompt alone fills the context
         self.cut = int((self._rows[:, 2] > limits).sum())  # the answer runs past it
         self._rows[:, 2] = np.minimum(self._rows[:, 2], limits)
-        lengths = self._rows[:, 2] - self._rows[:, 0] - 1
-        mean_length = lengths.sum() / max(1, len(lengths))
-        super().__init__(tokens, len(lengths), count_targets(self._rows), mean_length, lengths.max(initial=1))
+        count = len(self._rows)
+        super().__init__(tokens, count, count_targets(self._rows), count_inputs(self._rows) / max(1, count))
 
     def rows(self, numbers: Ids, shift: float) -> Ids:
         return self._rows[numbers]

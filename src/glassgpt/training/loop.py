@@ -20,7 +20,7 @@ from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import from_checkpoint, to_checkpoint
 from glassgpt.training.batches import count_inputs, count_targets
-from glassgpt.training.cpu_memory import memory_kept
+from glassgpt.training.cpu_memory import KeptMemory
 from glassgpt.training.folder import RunFolder
 from glassgpt.training.plan import flops_per_token
 from glassgpt.training.report import FolderReport, Report
@@ -69,7 +69,7 @@ def run(settings: TrainSettings) -> TrainResult:
             loop = Loop(world.lead(begin), folder, world, report)
             if isinstance(report, FolderReport):
                 stack.enter_context(report.opened(loop.position.step, bool(loop.settings.tensorboard)))
-            with deferred_signals() as signals, memory_kept():
+            with deferred_signals() as signals, loop.memory:
                 result = loop.run(signals)
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
@@ -97,6 +97,7 @@ class Loop:
         self.trainer = Trainer(self.model, self.plan, world)
         self.trainer.restore(folder.read_learned())
 
+        self.memory = KeptMemory(wanted=world.device.type == "cpu")
         self.best_loss = math.inf
         self.evaluating = 0.0  # seconds spent on it
         self.next_save = self.position.seconds + SAVE_SECONDS
@@ -120,6 +121,7 @@ class Loop:
                 rate_share = plan.rate_share(position.step, position.seconds)
                 self.loss_sum += self.trainer.step(position.step, batches, count_targets(rows), rate_share)
                 self.loss_count += count_targets(rows)
+                self.memory.after_step()
                 position.step += 1
                 position.tokens += count_inputs(rows)
 
@@ -220,6 +222,7 @@ class Loop:
             return
         tokenizer = self.state.latest.tokenizer
         device = "torch-cpu" if self.world.device.type == "cpu" else str(self.world.device)
+        self.memory.release()  # room for the copies of the model
         with self.trainer.objective.adapters.merged():
             lm = load(self.model, device=device, tokenizer=tokenizer)
         start, first_target, end = self.probe[0]
@@ -228,6 +231,8 @@ class Loop:
         text = lm.generate(prompt, 40 if tokenizer.byte_level else 120, seed=self.position.step).text
         self.record(sample=tokenizer.decode(prompt) + text)
         self.report.plot()
+        del lm
+        self.memory.release()
 
     def record(self, **values: Any) -> None:
         self.report.record(asdict(self.position) | values)

@@ -39,7 +39,8 @@ class Plan:
     warmup: int
     precision: str
     compile: bool
-    micro_batch: int
+    micro_batch: int | None  # rows in a forward pass; None for as many as fit in pass_tokens
+    pass_tokens: int
     probe_tokens: int  # how much held-out text is read at intervals
 
     def shares(self, step: int, seconds: float) -> tuple[float, float]:
@@ -135,7 +136,6 @@ def make_plan(settings: TrainSettings, config: ModelConfig, context: int, data: 
         "clip": 1.0,
         "seed": 0,
         "compile": on_gpu and total / speed > 180,  # compiling takes about a minute, and saves about a third
-        "micro_batch": max(1, int(_tokens_per_pass(config, world) / data.longest)),
     }
     return Plan(
         context=context,
@@ -146,6 +146,8 @@ def make_plan(settings: TrainSettings, config: ModelConfig, context: int, data: 
         optimizer=optimizer,
         warmup=math.ceil(min((0.02 if optimizer == "muon" else 0.1) * planned_steps, 500)),
         precision=_precision(settings, world),
+        micro_batch=settings.micro_batch,
+        pass_tokens=int(_tokens_per_pass(config, world)),
         probe_tokens=int(max(2048, total / 200)),
         **{
             name: value if getattr(settings, name) is None else getattr(settings, name)

@@ -74,7 +74,7 @@ class Trainer:
     def prepare(self, data: Dataset, step: int) -> tuple[list[Batch], Ids]:
         """This process's share of a step's rows as batches, and all the rows."""
         rows = data.shuffled(step * self.plan.batch_size, self.plan.batch_size, self.plan.seed)
-        batches = data.batches(rows[self.world.rank :: self.world.size], self.plan.micro_batch)
+        batches = self._share(data, rows)
         if self.world.device.type == "cuda":
             with torch.cuda.device(self.world.device):  # this runs on a thread of its own, which starts on GPU 0
                 batches = [batch.pin_memory() for batch in batches]
@@ -111,7 +111,7 @@ class Trainer:
         """The mean loss on some rows, of the model in training or of another."""
         objective = self.objective if model is None else Objective(model, self.plan, self.world.device)
         objective.eval()
-        batches = data.batches(rows[self.world.rank :: self.world.size], self.plan.micro_batch)
+        batches = self._share(data, rows)
         total = float(sum(objective(batch).double() for batch in batches))
         return sum(self.world.gather([total])[0]) / count_targets(rows)
 
@@ -130,6 +130,9 @@ class Trainer:
         for name, optimizer, parameter in self._optimised():
             found = [key for key in ("momentum", "step", "exp_avg", "exp_avg_sq") if f"{name}/{key}" in tensors]
             optimizer.state[parameter] = {key: tensors[f"{name}/{key}"].to(parameter.device) for key in found}
+
+    def _share(self, data: Dataset, rows: Ids) -> list[Batch]:
+        return data.batches(rows[self.world.rank :: self.world.size], self.plan.micro_batch, self.plan.pass_tokens)
 
     def _optimised(self) -> Iterator[tuple[str, Optimizer, nn.Parameter]]:
         names = {parameter: name for name, parameter in self.parameters.items()}
