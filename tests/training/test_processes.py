@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,6 +71,9 @@ def test_two_processes_match_one_and_resume(train, tmp_path, small_flags, state)
     ]
     python(*command, tasks, *small_flags, "--batch-size=5", "--micro-batch=2", "--pause-at=3")
     assert RunFolder(tmp_path / "two").read_state().position.step == 3
+    shutil.copytree(tmp_path / "two", tmp_path / "two-then-one")
+    alone = train("two-then-one", tasks, batch_size=5, resume=True)
+    torch.testing.assert_close(state(alone.out), state(one.out), atol=1e-4, rtol=0)
     done = python(*command, "--resume", "--json")
     assert "2 processes" in done.stderr
     assert json.loads(done.stdout)["loss"] == pytest.approx(one.loss, abs=1e-4)

@@ -19,7 +19,7 @@ class KeptMemory:
     def __init__(self, wanted: bool) -> None:
         self.libc = ctypes.CDLL(None) if wanted and platform.libc_ver()[0] == "glibc" else None
         self.needed = 0  # the most pages that a step has taken, starting with none to spare
-        self.released = True
+        self.to_measure = 3  # steps; the first is smaller than the rest, as the optimiser has no state yet
 
     def __enter__(self) -> Self:
         if self.libc:
@@ -39,8 +39,8 @@ class KeptMemory:
         if not self.libc:
             return
         resident = int(Path("/proc/self/statm").read_bytes().split()[1])
-        if self.released:
-            self.needed, self.released = max(self.needed, resident), False
+        if self.to_measure:
+            self.needed, self.to_measure = max(self.needed, resident), self.to_measure - 1
         elif resident > SLACK * self.needed:
             self.libc.mallopt(M_MMAP_MAX, USUAL_MMAP_MAX)  # large blocks still reuse holes, but grow the heap no more
             self.release()
@@ -48,4 +48,4 @@ class KeptMemory:
     def release(self) -> None:
         if self.libc:
             self.libc.malloc_trim(0)
-            self.released = True
+            self.to_measure = max(1, self.to_measure)
