@@ -13,7 +13,7 @@ from glassgpt.cpu.forward import Activations, run_blocks
 from glassgpt.cpu.head import ABOVE, CHUNK, CHUNK_ROWS, MARKED, PEAK, SUM, TILE_FLOATS, WEIGHTED
 from glassgpt.cpu.linear import Quantised
 from glassgpt.cpu.memory import allocate
-from glassgpt.cpu.target import BLOCK, padded
+from glassgpt.cpu.target import BLOCK, ROWS, padded
 from glassgpt.cpu.team import Team
 from glassgpt.cpu.weights import Weights
 
@@ -37,7 +37,7 @@ class Engine:
             watched=np.empty((0, 0, 0), np.float32),
         )
         self.activations = self._allocate(BLOCK)
-        self._logits, self._ids = allocate((0, padded(config.vocab_size))), allocate((0, config.vocab_size), np.int64)
+        self._logits, self._ids = allocate((0, padded(config.vocab_size))), allocate((0, config.vocab_size), np.int32)
 
     def describe(self, segments: Sequence[Segment]) -> np.ndarray:
         """Put the segments' tokens in the activations, and return the table that describes them to the kernels."""
@@ -71,10 +71,10 @@ class Engine:
     def shortlists(self, weights: Weights, hidden: Floats) -> list[tuple[Ids, Floats]]:
         if len(hidden) > len(self._logits):
             self._logits = allocate((len(hidden), self._logits.shape[1]))
-            self._ids = allocate((len(hidden), self._ids.shape[1]), np.int64)
+            self._ids = allocate((len(hidden), self._ids.shape[1]), np.int32)
         counts = np.empty(len(hidden), np.int64)
         self._run_head(head_kernels.project, weights, hidden, self._logits, self._ids, counts)
-        return [(self._ids[r, :n].copy(), self._logits[r, :n].copy()) for r, n in enumerate(counts.tolist())]
+        return [(self._ids[r, :n].astype(np.int64), self._logits[r, :n].copy()) for r, n in enumerate(counts.tolist())]
 
     def score(self, weights: Weights, hidden: Floats, targets: Sequence[int], mask: Mask | None) -> TargetScores:
         size, ids = self.config.vocab_size, np.array(targets, np.int64)
@@ -106,7 +106,7 @@ class Engine:
 
     def _room(self, rows: int) -> Activations:
         if rows > len(self.activations.x):
-            self.activations = self._allocate(padded(rows))
+            self.activations = self._allocate(rows + ROWS)
         return self.activations
 
     def _allocate(self, rows: int) -> Activations:
