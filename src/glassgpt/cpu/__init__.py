@@ -108,5 +108,7 @@ class CpuBackend(Backend):
     def drafter(self) -> Backend | None:
         self._patience -= 1
         if self._make_draft and not self._drafter and self._patience < 0:
-            self._drafter = CpuBackend(self.engine, self._make_draft())
+            draft = self._make_draft()
+            draft.blocks = draft.blocks._replace(embeddings=self.weights.blocks.embeddings)  # already in memory
+            self._drafter = CpuBackend(self.engine, draft)
         return self._drafter

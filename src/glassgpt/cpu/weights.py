@@ -35,7 +35,6 @@ class Weights:
         out_proj = self._matrix(bits, layers, config.attention_dim, width)
         widen = self._matrix(bits, layers, width, config.hidden_dim)
         narrow = self._matrix(bits, layers, config.hidden_dim, width)
-        positions = self._array((config.context_length, padded(width)))
 
         norm, screened = self._array((2, padded(width))), bits == 8 and vocabulary >= SCREEN_FROM
         screen = self._matrix(2, 1, width, vocabulary, head=True) if screened else None
@@ -43,7 +42,8 @@ class Weights:
         matrix = self._matrix(bits, 1, width, vocabulary, head=True)
         self.head = Head(width, eps, vocabulary, norm, matrix, screen or matrix, rows)
 
-        scale = self._array((int(bits == 8),))
+        # The embeddings come last, away from the pages that a draft model touches: it borrows the float32 ones.
+        scale, positions = self._array((int(bits == 8),)), self._array((config.context_length, padded(width)))
         if bits == 32 and config.tie_weights:
             embeddings = Embeddings(PANEL, scale, matrix.blocks.reshape(-1, 4 * PANEL * padded(width)), positions)
         else:
@@ -56,7 +56,10 @@ class Weights:
     def _matrix(self, bits: int, layers: int, inputs: int, outputs: int, head: bool = False) -> Matrix:
         inputs, outputs = padded(inputs), padded(outputs)
         blocks = self._array((layers, outputs // BLOCK, inputs * BLOCK * bits // 8), np.uint8)
-        return Matrix(bits, blocks, self._array((layers, 3, outputs)), self._array((layers, 3 + head, inputs)))
+        for_outputs, for_inputs = (1, 0) if bits == 32 else (3, 3 + head)  # float32 needs only the bias
+        return Matrix(
+            bits, blocks, self._array((layers, for_outputs, outputs)), self._array((layers, for_inputs, inputs))
+        )
 
     def _array(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
         start, size = self.size, math.prod(shape) * np.dtype(dtype).itemsize
