@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import generation
 
 from glassgpt import GlassGPTError
-from glassgpt.decoding.sampling import Sampling, gumbel_noise
+from glassgpt.decoding.sampling import Sampling, contenders, gumbel_noise
 from glassgpt.decoding.text import TextStream
 
 HALVES = np.log(np.array([0.5, 0.25, 0.125, 0.125], np.float32))
@@ -82,6 +82,13 @@ def test_noise_is_gumbel_and_independent():
     assert np.abs(np.corrcoef(noise.T) - np.eye(40)).max() < 0.045  # 4.5 standard errors
     for lag in 1, 100:  # the next position, and the next seed
         assert abs(np.corrcoef(noise[lag:].ravel(), noise[:-lag].ravel())[0, 1]) < 0.007
+
+
+@pytest.mark.parametrize("spread", [0.5, 2, 4])
+def test_the_winner_is_always_a_contender(spread):
+    ids, weights = np.arange(5000), np.random.default_rng(0).normal(0, spread, 5000)
+    for position in range(300):
+        assert (weights + gumbel_noise(ids, 5000, 1, position)).argmax() in contenders(ids, weights, 5000, 1, position)
 
 
 @given(st.text("ab€", max_size=20), st.lists(st.text("ab€", min_size=2, max_size=4), max_size=1), st.integers(1, 5))
