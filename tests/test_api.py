@@ -24,6 +24,13 @@ def test_a_long_prompt_is_cut_and_says_so(tiny):
         assert tiny.logits("a" * 70).shape == (64, 71)
 
 
+def test_a_long_text_is_encoded_in_pieces_with_the_same_ids(gpt2):
+    text = "It's 12 o'clock,  said the 猫.\n\n" * 6000
+    ids = gpt2.tokenizer.encode(text)
+    assert gpt2.encode(text) == ids
+    assert gpt2.window(text) == (ids[-1024:], len(ids) - 1024)
+
+
 def test_predict(tiny):
     result, logits = tiny.predict("Hello", top=1000), tiny.logits("Hello")[-1]
     np.testing.assert_allclose(result.probabilities, np.exp(logits) / np.exp(logits).sum(), atol=1e-6)

@@ -14,6 +14,7 @@ import numpy as np
 
 from glassgpt.backend import Backend, Floats
 from glassgpt.checkpoint import Checkpoint, hf
+from glassgpt.chunks import split_text
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling, likeliest
 from glassgpt.decoding.scheduler import Scheduler
@@ -133,19 +134,29 @@ class Model:
 
     def encode(self, text: Prompt) -> list[int]:
         """The ids of a string, or a list of ids itself, checked against the vocabulary."""
-        return check_ids(self.tokenizer.encode(text) if isinstance(text, str) else text, self.config.vocab_size)
+        return [token for piece in self._pieces(text) for token in piece]
 
     def window(self, prompt: Prompt) -> tuple[list[int], int]:
         """The ids that the model reads for a prompt, and how many were cut from its front to fit the context."""
-        ids = self.encode(prompt) or self.encode([self.tokenizer.start_id])
-        dropped = max(0, len(ids) - self.config.context_length)
-        return ids[dropped:], dropped
+        ids, total = list[int](), 0
+        for piece in self._pieces(prompt):
+            ids, total = (ids + piece)[-self.config.context_length :], total + len(piece)
+        return ids or self.encode([self.tokenizer.start_id]), total - len(ids)
 
     def request(self, prompt: Prompt, sampling: Sampling, **options: Any) -> Request:
         """A checked request for `self.scheduler`."""
         check_ids(list(sampling.logit_bias or ()), self.config.vocab_size)
         ids, dropped = self.window(prompt)
         return Request(ids, sampling, self.tokenizer, dropped=dropped, **options)
+
+    def _pieces(self, text: Prompt) -> Iterator[list[int]]:
+        """A text's ids a piece at a time, because the tokenizer takes over 100 bytes of memory for each character."""
+        if not isinstance(text, str):
+            yield check_ids(text, self.config.vocab_size)
+            return
+        self.tokenizer.check_text(text)  # here, an error can give its place in the whole
+        for piece in split_text([text], self.tokenizer):
+            yield check_ids(self.tokenizer.encode(piece), self.config.vocab_size)
 
 
 def warn_if_cut(dropped: int) -> None:

@@ -133,7 +133,7 @@ def test_settings_recorded_in_a_state_dict_count(same_logits, saved):
     assert same_logits(saved(state), module) == module.cfg
 
 
-def test_a_state_dict_saved_here_remembers_what_its_shapes_cannot_tell(saved):
+def test_a_state_dict_saved_here_remembers_what_its_shapes_cannot_tell(saved, same_logits):
     module = random_module(activation="relu", norm_eps=0.1, n_heads=4)
     assert same_logits(saved(module.state_dict()), module) == module.cfg
 
