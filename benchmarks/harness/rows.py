@@ -70,7 +70,7 @@ class Prefill(Row):
 
 class Score(Row):
     def task(self, corpus, heat):
-        ids = corpus.passage(1025 if heat else 2049)
+        ids = corpus.passage(1024 if heat else 2048)
         return Task(sum(len(tokens) for tokens, _ in windows(ids)), ("score", ids))
 
 
