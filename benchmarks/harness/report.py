@@ -141,13 +141,16 @@ def draw(results, path):
     rows = results["rows"]
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
+    taken = []
     for name, figures in rows["quality"].items():
         if rate := speed(rows, "decode", name):
             entry, place = ENGINES[name], (max(figures["kl"], SMALLEST_KL), rate)
             colour, weight = ("#c2410c", "bold") if entry.ours else ("#475569", "normal")
             axes.scatter(*place, s=70 if entry.ours else 35, color=colour, zorder=2)
             text = {"color": colour, "weight": weight, "size": 9, "va": "center"}
-            axes.annotate(f"{entry.label}, {rate:.0f}", place, (8, 0), textcoords="offset points", **text)
+            crowded = any(0.1 < kl / place[0] < 10 and 0 <= other - rate < 0.15 * rate for kl, other in taken)
+            axes.annotate(f"{entry.label}, {rate:.0f}", place, (8, -7 * crowded), textcoords="offset points", **text)
+            taken.append(place)
     axes.set(xscale="log", xlim=(SMALLEST_KL / 2, 100), ylim=(0, axes.get_ylim()[1] * 1.05))
     axes.set_xlabel("KL divergence from float32 (left is better; less than 10⁻⁶ is drawn at 10⁻⁶)")
     axes.set_ylabel("tokens a second, default sampling")
