@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -27,7 +28,7 @@ def test_prompts_from_an_argument_standard_input_or_a_file(cli, tiny, tiny_folde
     common = "generate", "--model", tiny_folder, "--seed", 5
     expected = [tiny.generate(prompt, seed=5).text for prompt in ("café", "b")]
     assert cli(*common, "café").out == cli(*common, stdin="café\n".encode()).out == expected[0] + "\n"
-    (tmp_path / "prompts").write_bytes("café\r\n\r\nb".encode("utf-8-sig"))
+    (tmp_path / "prompts").write_bytes("café \r\n\r\nb".encode("utf-8-sig"))
     lines = cli(*common, "--file", tmp_path / "prompts", "--json").out.splitlines()
     assert [json.loads(line)["text"] for line in lines] == expected
 
@@ -89,3 +90,16 @@ def test_stopping_leaves_no_traceback(tiny_folder, how):
         process.stdout.close()
         assert process.stderr.read().strip() == b""
     assert process.returncode != 0
+
+
+def test_a_locale_that_is_not_utf8_changes_nothing(cli, tiny_folder, tmp_path):
+    (tmp_path / "a.txt").write_bytes("café\r\nb".encode("utf-8-sig"))
+    (tmp_path / "a.jsonl").write_bytes('{"text": "café\\nb"}\r\n'.encode("utf-8-sig"))
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    common = ["score", "--model", tiny_folder, "--by", "token", "--format", "jsonl"]
+    clean = [(row["token"], row["logprob"]) for row in map(json.loads, cli(*common, "café\nb").out.splitlines())]
+    assert len(clean) == 6
+    for name in "a.txt", "a.jsonl":
+        command = [sys.executable, "-m", "glassgpt", *common, "--file", tmp_path / name]
+        lines = subprocess.run(command, env=ascii_locale, capture_output=True, check=True).stdout.splitlines()
+        assert [(row["token"], row["logprob"]) for row in map(json.loads, lines)] == clean

@@ -69,7 +69,8 @@ def read_prompts(prompt: str | None, file: str | None, encoding: str) -> list[st
         return [options.read_prompt("-" if prompt is None else prompt, encoding)]
     if prompt is not None:
         raise GlassGPTError("give a prompt or --file, not both")
-    if prompts := [line.removesuffix("\n") for line in read_lines(file, encoding) if line.strip()]:
+    # An editor does not show a space at the end of a line, yet it would change the last token and all that follows.
+    if prompts := [line.rstrip() for line in read_lines(file, encoding) if line.strip()]:
         return prompts
     raise GlassGPTError(f"{file} holds no prompts; put one on each line")
 
