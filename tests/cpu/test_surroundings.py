@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,6 +85,20 @@ def test_a_damaged_kernel_cache_is_rebuilt(cache, damage):
         for path in files:
             path.write_bytes(damage)
     assert run() == run() == 42
+
+
+def test_two_first_runs_at_once_write_nothing_into_the_install(cli, tiny_folder, tmp_path):
+    arguments = ["predict", "abc", "--model", tiny_folder, "--json"]
+    command, environment = (
+        [sys.executable, "-m", "glassgpt", *arguments],
+        os.environ | {"GLASSGPT_CACHE": str(tmp_path)},
+    )
+    runs = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    outputs = [run.communicate()[0] for run in runs]
+    third = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert [*outputs, third.stdout] == [cli(*arguments).out] * 3
+    assert list(tmp_path.rglob("*.nbc"))
+    assert not list(Path(glassgpt.__file__).parent.rglob("*.nb?"))
 
 
 def test_several_threads_at_once():

@@ -39,6 +39,7 @@ class Quantised(NamedTuple):
 
 @routine
 def rotation_width(depth: int) -> int:
+    """How many channels are mixed together: 64 times a power of four, as far as that divides them evenly."""
     return 1024 if depth % 1024 == 0 else 256 if depth % 256 == 0 else BLOCK
 
 
@@ -128,13 +129,11 @@ def multiply(
     sums: np.ndarray,
 ) -> None:
     """Rows `start` to `stop` times one block of 64 columns, written from address `out` on."""
-    bits = matrix.bits
+    bits, weights, size = matrix.bits, at(matrix.blocks, layer, block), matrix.blocks.shape[2]
     for first in range(start, stop, GROUP):
         rows = min(GROUP, stop - first)
         inputs, stride = (at(x, first), x.strides[0]) if bits == 32 else (at(q.values, first), q.values.strides[0])
-        sum_products(
-            inputs, stride, rows, at(matrix.blocks, layer, block), matrix.blocks.shape[2], bits, first == start, sums
-        )
+        sum_products(inputs, stride, rows, weights, size, bits, first == start, sums)
         for r in range(rows):
             row, bias, v = first + r, BIAS, load(at(sums, r * BLOCK))
             if bits < 32:
@@ -165,18 +164,8 @@ def sum_products(
             ahead = weights + (NEAR if tiles == 1 else count * STEP_BYTES)
             for row in range(0, rows, height):
                 inputs, out = x + row * stride + step * (16 if bits == 2 else 4), at(sums, row * BLOCK + column)
-                arguments = (
-                    min(height, rows - row),
-                    inputs,
-                    stride,
-                    weights,
-                    count,
-                    ahead,
-                    ahead_step,
-                    out,
-                    step > 0,
-                    4 * BLOCK,
-                )
+                tall = min(height, rows - row)
+                arguments = tall, inputs, stride, weights, count, ahead, ahead_step, out, step > 0, 4 * BLOCK
                 if bits == 32:
                     float_tile(*arguments)
                 elif bits == 8:

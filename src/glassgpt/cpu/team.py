@@ -131,6 +131,7 @@ def _serve(inbox: SimpleQueue[Any], equipment: tuple[np.ndarray, ...]) -> None:
         function, size, counters, arguments = job
         if inbox.empty():  # otherwise this job is already over
             function(Member(size, counters, *equipment), *arguments)
+        del job, arguments  # an idle thread must not keep large results alive
 
 
 def usable_cpus() -> int:

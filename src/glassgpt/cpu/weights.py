@@ -47,9 +47,8 @@ class Weights:
         if bits == 32 and config.tie_weights:
             embeddings = Embeddings(PANEL, scale, matrix.blocks.reshape(-1, 4 * PANEL * padded(width)), positions)
         else:
-            embeddings = Embeddings(
-                1, scale, self._array((vocabulary, (2 if bits == 8 else 4) * padded(width)), np.uint8), positions
-            )
+            table = self._array((vocabulary, (2 if bits == 8 else 4) * padded(width)), np.uint8)
+            embeddings = Embeddings(1, scale, table, positions)
         activation = ACTIVATIONS.index(config.activation)
         self.blocks = Blocks(embeddings, width, eps, activation, norm1, qkv, out_proj, norm2, widen, narrow)
 
