@@ -10,7 +10,6 @@ It needs Linux, an otherwise idle machine, and a model with GPT-2's tokenizer an
 
 import argparse
 import json
-import math
 import os
 import sys
 import time
@@ -60,7 +59,7 @@ def measure(options):
     os.environ.update(machine.AVX2_ONLY if options.avx2 else {})
     checkpoint = open_checkpoint(options.model)
     setting = {"model": options.model, "cpu": machine.describe(), "threads": options.threads, "avx2": options.avx2}
-    results = setting | {"parameters": sum(map(math.prod, checkpoint.config.tensor_shapes().values()))}
+    results = setting | {"parameters": checkpoint.config.parameter_count}
     results |= {"versions": {}, "rows": {}}
     if options.results and options.results.exists():
         results = read_json_object(options.results)

@@ -1,5 +1,6 @@
 """The sizes and switches that define a model, and the tensors that they imply."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
@@ -81,6 +82,10 @@ class ModelConfig:
     @property
     def attention_dim(self) -> int:
         return self.n_heads * self.head_dim
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.tensor_shapes().values()))
 
     def attention_scale(self, layer: int) -> float:
         scale = self.head_dim**-0.5 if self.scale_attention else 1.0

@@ -44,7 +44,7 @@ def check_spared(source: Path | None, out: Path, overwrite: bool) -> None:
 def write_checkpoint(checkpoint: Checkpoint, out: Path, to: str, dtype: str = "f32") -> None:
     # Finding the tokenizer may download it, which has a bar of its own.
     tokenizer = checkpoint.own_tokenizer if to == "pth" else checkpoint.tokenizer
-    with progress(f"Writing {out}", sum(math.prod(t.shape) for t in checkpoint.tensors.values())) as advance:
+    with progress(f"Writing {out}", checkpoint.config.parameter_count) as advance:
         tensors = {name: _reporting(tensor, advance) for name, tensor in checkpoint.tensors.items()}
         checkpoint = replace(checkpoint, tensors=tensors, own_tokenizer=tokenizer)
         if to == "gguf":

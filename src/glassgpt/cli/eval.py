@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from rich.cells import cell_len, set_cell_size
 from typer import Argument, Option, Typer
 
 import glassgpt
@@ -161,10 +160,8 @@ def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
                 metrics = {key: spell(key, estimate) for key, estimate in result.metrics.items()}
                 columns.append({"model": terminal.visible(name), **metrics, **counts})
     finally:
-        table = [list(columns[0]), *(list(column.values()) for column in columns)] if columns else []
-        widths = [max(map(cell_len, column)) for column in table]
-        for row in zip(*table, strict=True):
-            print("    ".join(map(set_cell_size, row, widths)).rstrip())
+        if columns:
+            terminal.write_columns([list(columns[0]), *(list(column.values()) for column in columns)])
 
 
 def flatten(result: Result) -> dict[str, float | None]:

@@ -39,10 +39,7 @@ def command(
             terminal.write_json({"model": name, "top": rows, "remainder": remainder(result), "dropped": result.dropped})
         else:
             columns.append([terminal.visible(name), *bars(result, 16)] if len(names) > 1 else bars(result, 40))
-    widths = [max(map(cell_len, column)) for column in columns]
-    for i in range(max(map(len, columns), default=0)):
-        cells = [column[i] if i < len(column) else "" for column in columns]
-        print("    ".join(map(set_cell_size, cells, widths)).rstrip())
+    terminal.write_columns(columns)
 
 
 def remainder(result: "Prediction") -> float:

@@ -3,7 +3,10 @@
 import json
 import re
 import sys
+from itertools import zip_longest
 from typing import Any
+
+from rich.cells import cell_len, set_cell_size
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -21,6 +24,13 @@ def quoted(token: str) -> str:
 def write(text: str) -> None:
     """Write a result at once: unchanged to a file or pipe, made harmless on a terminal."""
     print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def write_columns(columns: list[list[str]]) -> None:
+    """Print lists of lines side by side."""
+    widths = [max(map(cell_len, column)) for column in columns]
+    for row in zip_longest(*columns, fillvalue=""):
+        print("    ".join(map(set_cell_size, row, widths)).rstrip())
 
 
 def write_json(value: Any) -> None:

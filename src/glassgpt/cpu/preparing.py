@@ -1,6 +1,5 @@
 """Making a checkpoint's float32 and int8 weights, or finding them already made."""
 
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -66,7 +65,7 @@ def _matrix_inputs(
 
 
 def _fill(weights: Weights, checkpoint: Checkpoint, pack: Packer, description: str) -> None:
-    total = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+    total = checkpoint.config.parameter_count
     with progress(f"{description} (first run only)", total, show=weights.size > SMALLEST) as advance:
         for amount in fill(weights, checkpoint, pack):
             advance(amount)

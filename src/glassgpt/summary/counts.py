@@ -62,7 +62,7 @@ def count_costs(config: ModelConfig, batch_size: int, tokens: int) -> Costs:
     shapes = config.tensor_shapes()
     in_blocks = sum(math.prod(shape) for name, shape in shapes.items() if "blocks" in name and len(shape) == 2)
     in_head = config.vocab_size * config.emb_dim  # the head multiplies whether or not it is tied
-    total = count_parameters(config).total
+    total = config.parameter_count
     keys_and_values = (2, config.n_layers, tokens, config.attention_dim)
     cache, attention = (batch_size, *keys_and_values), (2, *keys_and_values)
     return Costs(

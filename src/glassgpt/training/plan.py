@@ -84,7 +84,7 @@ def choose_model(settings: TrainSettings, vocab_size: int, tokens: Tokens, world
     # Biases cost time and, in trials, learned no better. They are saved as zeros, so the result is a plain GPT-2.
     sizes = vocab_size, context, width, heads, settings.layers or size.layers
     config = ModelConfig(*sizes, ff_bias=False, norm_bias=False, tie_weights=True)
-    if (count := count_parameters(config)) > MOST_WEIGHTS:
+    if (count := config.parameter_count) > MOST_WEIGHTS:
         raise GlassGPTError(f"that model has {count:,} parameters, and the limit is {MOST_WEIGHTS:,}; make it smaller")
     return config
 
@@ -120,7 +120,7 @@ def make_plan(settings: TrainSettings, config: ModelConfig, context: int, data: 
     total = min(total, steps * batch_size * row)
     planned_steps = total / (batch_size * row)
     # A text is learned by heart only if it is read often, by a model with room for it.
-    exposure = total / (data.count * row) * min(1, count_parameters(config) / (2 * data.targets))
+    exposure = total / (data.count * row) * min(1, config.parameter_count / (2 * data.targets))
 
     optimizer = settings.optimizer or ("adamw" if tuning else "muon")
     if optimizer == "muon":
@@ -156,10 +156,6 @@ def make_plan(settings: TrainSettings, config: ModelConfig, context: int, data: 
     )
 
 
-def count_parameters(config: ModelConfig) -> int:
-    return sum(map(math.prod, config.tensor_shapes().values()))
-
-
 def flops_per_token(config: ModelConfig, context: int) -> int:
     """Forward and backward: 6 for each weight that multiplies, and attention counted as if it had no mask."""
     block = 4 * config.emb_dim * config.attention_dim + 2 * config.emb_dim * config.hidden_dim
@@ -180,7 +176,7 @@ def _flops_per_second(settings: TrainSettings, world: World) -> float:
 def _tokens_per_pass(config: ModelConfig, world: World) -> float:
     kept = 64 * config.emb_dim * config.n_layers  # about the bytes that a token leaves for the backward pass
     if world.device.type == "cuda":
-        free = torch.cuda.get_device_properties(world.device).total_memory - 20 * count_parameters(config)
+        free = torch.cuda.get_device_properties(world.device).total_memory - 20 * config.parameter_count
         return min(0.6 * free / kept, 2**16)
     return min(640e6 / kept, 2048)  # more falls out of the caches
 

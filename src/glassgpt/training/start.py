@@ -13,7 +13,7 @@ from glassgpt.training.batches import Dataset, Examples, Windows
 from glassgpt.training.corpus import Corpus, absolute_paths
 from glassgpt.training.folder import RunFolder, State
 from glassgpt.training.initialise import initialise
-from glassgpt.training.plan import Plan, choose_context, choose_model, count_parameters, make_plan, with_budget
+from glassgpt.training.plan import Plan, choose_context, choose_model, make_plan, with_budget
 from glassgpt.training.report import Report
 from glassgpt.training.settings import TrainSettings
 from glassgpt.training.tokens import TokenFile, make_tokenizer, tokenise
@@ -108,7 +108,7 @@ def start(settings: TrainSettings, folder: RunFolder, world: World, report: Repo
     for path in folder.tokens.glob("[0-9a-f]" * 16 + ".*"):
         if all(path.stem != file.path.stem for file in token_files):
             path.unlink()
-    describe(plan, count_parameters(config), data, held_out, world, report)
+    describe(plan, config.parameter_count, data, held_out, world, report)
     return Start(settings, plan, token_files, resumed=state is not None)
 
 

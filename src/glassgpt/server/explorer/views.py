@@ -39,7 +39,7 @@ def describe(name: str, lm: Model) -> Data:
         "heads": config.n_heads,
         "width": config.emb_dim,
         "context": config.context_length,
-        "parameters": count_parameters(config).total,
+        "parameters": config.parameter_count,
         "examples": [text for text in EXAMPLES if can_read(lm, text)],
     }
 
