@@ -16,7 +16,7 @@ from glassgpt.backend import Backend, Floats
 from glassgpt.checkpoint import Checkpoint, hf
 from glassgpt.chunks import split_text
 from glassgpt.decoding.request import Request
-from glassgpt.decoding.sampling import Sampling, likeliest
+from glassgpt.decoding.sampling import RAW, Sampling, likeliest
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.decoding.scores import Score
 from glassgpt.decoding.scoring import Scorer
@@ -81,7 +81,7 @@ class Model:
         check_int("top", top, 0)
         ids, dropped = self.window(prompt)
         row = self.scheduler.logits(ids, 1)[0]
-        chances = Sampling(temperature=1, top_k=None).probabilities(row)
+        chances = RAW.probabilities(row)
         best = [Candidate(i, self.tokenizer.token_text(i), float(chances[i])) for i in likeliest(row, top)]
         return Prediction(chances.astype(np.float32), best, dropped)
 
@@ -226,9 +226,8 @@ def has_cuda() -> bool:
 def write_sample(checkpoint: Checkpoint, backend: Backend) -> list[int]:
     """Have a model write about 2,000 tokens, on which its int8 copy is calibrated."""
     tokenizer, size = checkpoint.tokenizer, checkpoint.config.vocab_size
-    ends = [i for i in tokenizer.eos_ids if i < size]
     requests = [
-        Request(ends[:1] or [seed % size], Sampling(64, 1.0, None, seed=seed, ignore_eos=True), tokenizer)
+        Request(tokenizer.eos_ids[:1] or [seed % size], Sampling(64, 1.0, None, seed=seed, ignore_eos=True), tokenizer)
         for seed in range(32)
     ]
     return [token for request in Scheduler(backend, drafts=False).run(requests) for token in request.generated]

@@ -28,7 +28,7 @@ class Weights:
     """Views of a buffer. With no buffer, this only works out the size."""
 
     def __init__(self, config: ModelConfig, bits: int, buffer: np.ndarray | None = None) -> None:
-        self.config, self.size, self._buffer = config, 0, buffer
+        self.size, self._buffer = 0, buffer
         layers, width, vocabulary, eps = config.n_layers, config.emb_dim, config.vocab_size, float(config.norm_eps)
         norm1, norm2 = self._array((layers, 2, padded(width))), self._array((layers, 2, padded(width)))
         qkv = self._matrix(bits, layers, width, 3 * config.attention_dim)

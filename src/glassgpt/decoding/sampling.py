@@ -120,6 +120,7 @@ class Sampling:
         return result / result.sum()
 
 
+RAW = Sampling(temperature=1, top_k=None)  # the model's own distribution
 ROUNDING = 1e-7  # so that float32 logits do not tip a threshold that is met exactly
 
 

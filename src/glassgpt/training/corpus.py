@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from glassgpt.checkpoint.hf_folder import WEIGHTS
 from glassgpt.chunks import split_text
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import atomic, read_chunks
@@ -91,7 +92,7 @@ def _walk(folder: Path, out: Path) -> Iterator[Path]:
 
     for parent, folders, names in os.walk(folder, onerror=fail):
         inner = [Path(parent, name) for name in sorted(folders) if not name.startswith(".")]
-        folders[:] = [p.name for p in inner if p.resolve() != out.resolve() and not (p / "model.safetensors").exists()]
+        folders[:] = [p.name for p in inner if p.resolve() != out.resolve() and not (p / WEIGHTS).exists()]
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 

@@ -10,7 +10,7 @@ from glassgpt.api import Model
 from glassgpt.backend import Floats
 from glassgpt.config import ModelConfig
 from glassgpt.decoding.request import TokenLogprob
-from glassgpt.decoding.sampling import Sampling, likeliest
+from glassgpt.decoding.sampling import RAW, Sampling, likeliest
 from glassgpt.errors import GlassGPTError
 from glassgpt.inspection import Inspection, all_heads, check_heads
 from glassgpt.server.explorer.bodies import AttentionBody, InspectBody, SamplingBody
@@ -22,7 +22,6 @@ Data = dict[str, Any]
 BARS, LENS_TOP = 10, 3
 ALL_HEADS_WEIGHTS = 12 * 12 * 64**2  # up to this many, every head is sent: 64 tokens of gpt2
 MAX_ATTENTION_TOKENS = 2048
-RAW = Sampling(temperature=1, top_k=None)
 EXAMPLES = [
     "When Mary and John went to the store, John gave a drink to",
     "The Eiffel Tower is in the city of",
