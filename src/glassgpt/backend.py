@@ -1,7 +1,7 @@
 """What the decoding layer asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,34 @@ Mask = NDArray[np.bool_]
 SHORTLIST = 64  # tokens that `Logits.shortlists` always holds
 
 
+def site_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """The places in a block where a token's activation can be read or changed, in order, and its shape at each."""
+    width, heads, kv_heads = (config.emb_dim,), (config.n_heads, config.head_dim), (config.n_kv_heads, config.head_dim)
+    return {
+        "residual": width,  # the block's input; at layer n_layers, the last block's output
+        "queries": heads,  # as they leave their linear layers, before any norm or rotation
+        "keys": kv_heads,
+        "values": kv_heads,
+        "heads": heads,  # each head's mixed values
+        "attention_output": width,
+        "neurons": (config.hidden_dim,),  # what the feed-forward layer's last matrix reads
+        "feed_forward_output": width,
+    }
+
+
+ATTENTION = "attention"  # one more site, which can only be read: the weights [n_heads, start + len(tokens)]
+
+
+class Hook(NamedTuple):
+    """Reads or changes an activation in the middle of a forward pass."""
+
+    site: str
+    layer: int
+    # Takes the position of a segment's first token and its activations [tokens, *shape]. It may change them in
+    # place, and must copy what it wants to keep.
+    function: Callable[[int, Floats], None]
+
+
 class Segment(NamedTuple):
     """Tokens to read into a cache slot. The caller owns the lengths: to undo or reuse, pass a smaller start."""
 
@@ -23,6 +51,7 @@ class Segment(NamedTuple):
     start: int  # the position of the first token; the slot must hold everything before it
     tokens: Sequence[int]  # at least one
     rows: int  # how many of the last tokens need logits
+    hooks: Sequence[Hook] = ()  # those at one site run in this order
 
 
 class TargetScores(NamedTuple):
@@ -62,13 +91,24 @@ class Backend(ABC):
     """A model and its key-value cache. Callers validate all input and call from one thread at a time."""
 
     config: ModelConfig
+    context: int  # the most positions that a slot may hold: the model's context, or less if the user capped it
     slots: int  # how many sequences the cache holds; at least 2
     step_tokens: int  # how many tokens one `forward` should read: enough to be efficient, few enough to be brief
     batch_invariant = False  # whether a row's logits are the same to the bit whatever else is in the call
 
     @abstractmethod
-    def forward(self, segments: Sequence[Segment]) -> Logits:
-        """Read segments of distinct slots, and return their wanted rows in order."""
+    def forward(self, segments: Sequence[Segment], first_layer: int = 0) -> Logits:
+        """Read segments of distinct slots, and return their wanted rows in order.
+
+        Blocks below `first_layer` are skipped, so a hook must set that layer's "residual".
+        """
+
+    def cache_bytes(self, length: int) -> int:
+        """The memory that a slot takes once it has held `length` positions. 0 if it was all set aside at the start."""
+        return 0
+
+    def release(self, slot: int) -> None:  # noqa: B027
+        """Forget a slot's positions, and give its memory back."""
 
     @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:
