@@ -21,7 +21,8 @@ from harness.engines import ENGINES
 from harness.rows import ROWS
 
 from glassgpt.errors import GlassGPTError, check_int
-from glassgpt.files import atomic, read_json_object
+from glassgpt.files import atomic
+from glassgpt.text.reading import read_json_object
 
 ALL_ROWS = ["quality", "memory", *ROWS, "startup", "first-run"]
 

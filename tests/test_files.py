@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassgpt import GlassGPTError
-from glassgpt.files import atomic, read_text, split_lines
+from glassgpt.files import atomic
+from glassgpt.text.reading import read_text, split_lines
 
 
 @pytest.mark.parametrize(

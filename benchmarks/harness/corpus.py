@@ -5,7 +5,7 @@ import re
 from itertools import cycle
 
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import read_text
+from glassgpt.text.reading import read_text
 
 MOST_CHARACTERS = 1_500_000  # of each file
 SHORTEST_TEXT = 4096  # tokens

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from tempfile import TemporaryDirectory
 
-from glassgpt.files import atomic, read_json_object
+from glassgpt.files import atomic
+from glassgpt.text.reading import read_json_object
 from harness import convert, machine, quality
 from harness.engines import ANY, CONTEXT, DEFAULT, ENGINES, FAITHFUL, PLAIN, REFERENCE, LlamaCpp
 from harness.rows import ROWS, Task

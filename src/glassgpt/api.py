@@ -14,16 +14,16 @@ import numpy as np
 
 from glassgpt.backend import Backend, Floats
 from glassgpt.checkpoint import Checkpoint, hf
-from glassgpt.chunks import split_text
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import RAW, Sampling, likeliest
 from glassgpt.decoding.scheduler import Scheduler
-from glassgpt.decoding.scores import Score
-from glassgpt.decoding.scoring import Scorer
 from glassgpt.errors import GlassGPTError, check_choice, check_int, require
 from glassgpt.files import PathLike
 from glassgpt.inspection import Head, Inspection
+from glassgpt.scoring.scorer import Scorer
+from glassgpt.scoring.scores import Score
 from glassgpt.sources import open_checkpoint
+from glassgpt.text.chunks import split_text
 from glassgpt.tokenizer import Tokenizer, check_ids
 
 Prompt = str | Sequence[int]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import character_tokenizer
 
 from glassgpt import GlassGPTError
-from glassgpt.chunks import PIECE
+from glassgpt.text.chunks import PIECE
 from glassgpt.training import tokens
 from glassgpt.training.batches import Examples, Windows
 from glassgpt.training.corpus import Corpus

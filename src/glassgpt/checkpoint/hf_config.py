@@ -6,7 +6,7 @@ from typing import Any
 
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError, check_choice, check_int
-from glassgpt.files import read_json_object
+from glassgpt.text.reading import read_json_object
 
 FILE = "config.json"
 FORMAT_VERSION = 1

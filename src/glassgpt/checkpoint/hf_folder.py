@@ -10,7 +10,8 @@ from pathlib import Path, PureWindowsPath
 
 from glassgpt.checkpoint import hf_config, tokenizer_files
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import atomic, read_json_object
+from glassgpt.files import atomic
+from glassgpt.text.reading import read_json_object
 
 WEIGHTS = "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import tokenizers
 
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import read_json_object, read_text
+from glassgpt.text.reading import read_json_object, read_text
 from glassgpt.tokenizer import NoTokenizer, Tokenizer
 
 WHOLE, SETTINGS, VOCABULARY, MERGES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"

@@ -10,8 +10,8 @@ import glassgpt
 from glassgpt.cli import options, terminal
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import read_lines
 from glassgpt.template import apply_template
+from glassgpt.text.reading import read_lines
 
 if TYPE_CHECKING:
     from glassgpt.api import Model

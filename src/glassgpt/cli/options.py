@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from glassgpt.files import read_text
+from glassgpt.text.reading import read_text
 
 DEFAULT_MODEL = "gpt2"
 _MODEL = "A hub id, a short name such as gpt2-medium, a folder, a .pth or .pt file, or 'untrained'."

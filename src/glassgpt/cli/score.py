@@ -15,11 +15,11 @@ from typer import Argument, Option
 import glassgpt
 from glassgpt.cli import options, terminal
 from glassgpt.cli.score_output import COLUMNS, WRITERS, Row
-from glassgpt.decoding.scores import Totals
 from glassgpt.errors import GlassGPTError, check_choice
 from glassgpt.evaluation.texts import Text, can_reread, count_bytes, read_texts
 from glassgpt.files import atomic
 from glassgpt.progress import progress
+from glassgpt.scoring.scores import Totals
 
 Field = Annotated[str | None, Option(help="The field of JSONL or CSV with the text.  [default: text or sentence]")]
 Lines = Annotated[bool, Option("--lines", help="Each line is a text of its own.")]

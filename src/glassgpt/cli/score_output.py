@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from glassgpt.cli import terminal
 
 if TYPE_CHECKING:
-    from glassgpt.decoding.scores import Score, Totals
+    from glassgpt.scoring.scores import Score, Totals
 
 COLUMNS = {
     "token": ("token_number", "token", "token_id", "start", "end", "logprob", "surprisal", "rank", "entropy"),

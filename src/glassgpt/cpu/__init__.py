@@ -48,6 +48,7 @@ class CpuBackend(Backend):
     ) -> None:
         self.engine, self.weights = engine, weights
         self.config, self.slots = engine.config, len(engine.cache.arrays)
+        self.context = engine.config.context_length
         self._make_draft, self._patience = make_draft, patience
         self._drafter: Backend | None = None
 
@@ -70,7 +71,7 @@ class CpuBackend(Backend):
             return cls(engine, exact)
         return cls(engine, exact, lambda: int8_weights(checkpoint, calibrate), 0 if is_kept(checkpoint) else PATIENCE)
 
-    def forward(self, segments: Sequence[Segment]) -> Logits:
+    def forward(self, segments: Sequence[Segment], first_layer: int = 0) -> Logits:
         self.engine.run(self.weights, self.engine.describe(segments), range(self.config.n_layers))
         wanted = sum(segment.rows for segment in segments)
         return CpuLogits(self.engine, self.weights, self.engine.activations.x[:wanted].copy())

@@ -42,7 +42,7 @@ class Engine:
     def describe(self, segments: Sequence[Segment]) -> np.ndarray:
         """Put the segments' tokens in the activations, and return the table that describes them to the kernels."""
         table, pairs, wanted = [], list[tuple[int, int]](), 0
-        for slot, start, tokens, rows in segments:
+        for slot, start, tokens, rows, _ in segments:
             stop = start + len(tokens)
             fits = 0 <= start < stop <= self.config.context_length and 0 <= rows <= len(tokens)
             if not (fits and min(tokens) >= 0 and max(tokens) < self.config.vocab_size):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from glassgpt.decoding.scores import exp
+from glassgpt.scoring.scores import exp
 
 
 class Estimate(NamedTuple):

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from glassgpt.api import Generation, Model
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
-from glassgpt.decoding.scoring import Window
 from glassgpt.errors import GlassGPTError, check_int, require
 from glassgpt.evaluation.estimates import Estimate, Result
 from glassgpt.progress import progress
+from glassgpt.scoring.scorer import Window
 
 require("lm_eval", "lm-eval", "running lm-evaluation-harness")
 

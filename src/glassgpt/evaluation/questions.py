@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 from glassgpt.evaluation.texts import read_texts
-from glassgpt.files import PathLike, parse_json
-from glassgpt.records import Record, holds_records, read_records
+from glassgpt.files import PathLike
+from glassgpt.text.reading import parse_json
+from glassgpt.text.records import Record, holds_records, read_records
 
 CONTEXT = ("context", "ctx", "question", "prompt")
 CHOICES = ("choices", "endings", "options")

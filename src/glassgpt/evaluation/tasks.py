@@ -7,14 +7,14 @@ from itertools import islice, tee
 import numpy as np
 
 from glassgpt.api import Model
-from glassgpt.decoding.scores import add_up
-from glassgpt.decoding.scoring import Continuation, Window
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.evaluation.estimates import Mean, Result
 from glassgpt.evaluation.questions import Question, read_passages, read_questions
 from glassgpt.evaluation.texts import blame, can_reread, count_bytes, read_texts
 from glassgpt.files import PathLike
 from glassgpt.progress import progress
+from glassgpt.scoring.scorer import Continuation, Window
+from glassgpt.scoring.scores import add_up
 
 
 def perplexity(

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from glassgpt.chunks import split_text
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import PathLike, read_chunks, read_lines
-from glassgpt.records import Record, holds_records, read_records
+from glassgpt.files import PathLike
+from glassgpt.text.chunks import split_text
+from glassgpt.text.reading import read_chunks, read_lines
+from glassgpt.text.records import Record, holds_records, read_records
 
 if TYPE_CHECKING:
     from glassgpt.api import Model

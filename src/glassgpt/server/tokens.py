@@ -5,10 +5,10 @@ import threading
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from glassgpt.chunks import split_text
 from glassgpt.server.bodies import DetokenizeBody, TokenizeBody
 from glassgpt.server.models import Served
 from glassgpt.server.responses import Json
+from glassgpt.text.chunks import split_text
 
 router = APIRouter()
 _tokenising = threading.Lock()  # one piece at a time: an unbroken text takes up to 500 bytes of memory a character

@@ -36,7 +36,7 @@ LayerAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # takes the layer
 class TorchBackend(Backend):
     def __init__(self, checkpoint: Checkpoint, device: str, precision: str = "exact", threads: int | None = None):
         check_choice(f"precision on device {device}", precision, tuple(DTYPES))
-        self.config = checkpoint.config
+        self.config, self.context = checkpoint.config, checkpoint.config.context_length
         self.device, self.dtype = find_device(device), DTYPES[precision]
         self.runtime = Runtime(self.device, threads)
         gpu = self.device.type == "cuda"
@@ -54,11 +54,11 @@ class TorchBackend(Backend):
         self.step_tokens = 4096 if gpu else 512
         self.padded_width = 64 if gpu else 1  # the longest segment worth padding, which is nearly free on a GPU
 
-    def forward(self, segments: Sequence[Segment]) -> TorchLogits:
+    def forward(self, segments: Sequence[Segment], first_layer: int = 0) -> TorchLogits:
         short = all(len(segment.tokens) <= self.padded_width for segment in segments)
         with self.runtime.active():
             hidden = self._read_padded(segments) if short else self._read_packed(segments)
-        for slot, start, tokens, _ in segments:
+        for slot, start, tokens, *_ in segments:
             self.cache.filled[slot] = start + len(tokens)
         return TorchLogits(self.model, self.runtime, hidden)
 
@@ -109,7 +109,7 @@ class TorchBackend(Backend):
     def _read_packed(self, segments: Sequence[Segment]) -> Tensor:
         lengths = [len(segment.tokens) for segment in segments]
         ids = np.concatenate([segment.tokens for segment in segments], dtype=np.int64)
-        places = np.concatenate([np.arange(start, start + len(tokens)) for _, start, tokens, _ in segments])
+        places = np.concatenate([np.arange(start, start + len(tokens)) for _, start, tokens, *_ in segments])
         inputs = torch.from_numpy(np.stack([ids, places])).to(self.device)
         masks = [
             self._mask(positions, segment.start + len(positions)) if segment.start else None
@@ -144,7 +144,7 @@ class TorchBackend(Backend):
         ids, positions, writes = table = np.zeros((3, lanes, width), np.int64)
         writes[:] = self.cache.spare
         ends = []
-        for slot, start, tokens, _ in segments:
+        for slot, start, tokens, *_ in segments:
             lane, length = self.cache.lanes[slot], len(tokens)
             ids[lane, :length] = tokens
             positions[lane, :length] = writes[lane, :length] = range(start, start + length)

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from glassgpt.checkpoint.hf_folder import WEIGHTS
-from glassgpt.chunks import split_text
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import atomic, read_chunks
-from glassgpt.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, holds_records, read_records
+from glassgpt.files import atomic
 from glassgpt.template import DEFAULT_TEMPLATE, PLAIN_TEMPLATE, apply_template
+from glassgpt.text.chunks import split_text
+from glassgpt.text.reading import read_chunks
+from glassgpt.text.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, holds_records, read_records
 from glassgpt.tokenizer import Tokenizer
 
 FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", *JSON_SUFFIXES, *TABLE_SUFFIXES)

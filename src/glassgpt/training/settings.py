@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassgpt.errors import GlassGPTError, check_choice, check_int, check_number
-from glassgpt.files import PathLike, read_text
+from glassgpt.files import PathLike
+from glassgpt.text.reading import read_text
 
 
 class Size(NamedTuple):

@@ -18,11 +18,12 @@ from tokenizers import models, pre_tokenizers, trainers
 from glassgpt.backend import Ids
 from glassgpt.checkpoint import saving
 from glassgpt.checkpoint.reading import read_tokenizer
-from glassgpt.chunks import PIECE
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import atomic, read_json_object
+from glassgpt.files import atomic
 from glassgpt.progress import progress
 from glassgpt.template import DEFAULT_TEMPLATE
+from glassgpt.text.chunks import PIECE
+from glassgpt.text.reading import read_json_object
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 from glassgpt.training.corpus import Corpus, Piece
 from glassgpt.training.settings import TrainSettings

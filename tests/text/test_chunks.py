@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import character_tokenizer
 
 from glassgpt.checkpoint.reading import read_tokenizer
-from glassgpt.chunks import split_text
+from glassgpt.text.chunks import split_text
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
 BITS = ["the", "cat", " ", "  ", "\n", "'s", "'", ".", ",", "!", "7", "é", END_OF_TEXT]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassgpt.backend import Ids
-from glassgpt.decoding.words import Word, WordBreaks, find_words
+from glassgpt.scoring.words import Word, WordBreaks, find_words
 from glassgpt.tokenizer import Tokenizer
 
 Values = NDArray[np.float64]

@@ -11,9 +11,9 @@ from glassgpt.backend import TargetScores
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.decoding.scheduler import Scheduler
-from glassgpt.decoding.scores import BITS, Score
-from glassgpt.decoding.words import WordBreaks
 from glassgpt.errors import check_int
+from glassgpt.scoring.scores import BITS, Score
+from glassgpt.scoring.words import WordBreaks
 from glassgpt.tokenizer import Tokenizer
 
 Pieces = Iterable[list[int]]  # one text's ids, which need not all exist at once

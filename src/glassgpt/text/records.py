@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import PathLike, read_chunks, split_lines
+from glassgpt.files import PathLike
+from glassgpt.text.reading import read_chunks, split_lines
 
 MAX_RECORD = 1 << 26  # characters
 HEADER_LINES = 20  # how far down a table the header may be

@@ -13,7 +13,7 @@ from glassgpt.backend import TargetScores
 from glassgpt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from glassgpt.decoding.scores import Score
+    from glassgpt.scoring.scores import Score
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from support import character_tokenizer, random_module, tiny_model
 import glassgpt
 from glassgpt import GlassGPTError
 from glassgpt.checkpoint.reading import read_tokenizer
-from glassgpt.decoding.scoring import cut_windows
+from glassgpt.scoring.scorer import cut_windows
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
 TEXT = "  It's a naïve  日本語 test,\n\nunbelievably 😀 long.<|endoftext|>Next one \n"

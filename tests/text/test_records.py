@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glassgpt import GlassGPTError, records
-from glassgpt.records import read_records
+from glassgpt import GlassGPTError
+from glassgpt.text import records
+from glassgpt.text.records import read_records
 
 ROWS = [{"id": "1", "text": "café\nb"}, {"id": "2", "text": 'One, two; "three"'}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -1,0 +1,1 @@
+"""From files and pipes to texts and rows, by one set of rules for every command."""
