@@ -1,11 +1,9 @@
 """Where all formats meet: a config, named tensors and a tokenizer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +12,7 @@ from glassgpt.checkpoint import hub
 from glassgpt.checkpoint.tokenizer_files import read_tokenizer_folder
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import PathLike
+from glassgpt.files import saving as saving
 from glassgpt.tokenizer import NoTokenizer, Tokenizer
 
 GPT2_VOCABULARIES = GPT2_VOCABULARY, GPT2_PADDED_VOCABULARY = 50257, 50304
@@ -119,19 +117,6 @@ def check_expressible(config: ModelConfig, target: str, obstacles: dict[str, boo
     }
     if found := [reason for reason, present in obstacles.items() if present]:
         raise GlassGPTError(f"{target} cannot express {', nor '.join(found)}; --to hf keeps every model")
-
-
-@contextmanager
-def saving(path: PathLike) -> Iterator[Path]:
-    """Make the folder that `path` is in, and turn a failure to write there into one line."""
-    path = Path(path).expanduser()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield path
-    except OSError as error:
-        raise GlassGPTError(
-            f"cannot write {path}: {error.strerror or error}; free space or choose another path"
-        ) from None
 
 
 def gpt2_tokenizer() -> Tokenizer:
