@@ -9,20 +9,15 @@ from torch import nn
 from glassgpt.checkpoint import Checkpoint, Tensor
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
-from glassgpt.nn.model import GPTModel, LanguageModel
+from glassgpt.nn.language_model import LanguageModel
+from glassgpt.nn.model import GPTModel
 from glassgpt.tokenizer import Tokenizer
 
 M = TypeVar("M", bound=GPTModel)
 
 
 def from_checkpoint(checkpoint: Checkpoint, kind: type[M]) -> M:
-    """Build a model in eval mode, without spending time or random numbers on an initialisation."""
-    with torch.device("meta"):
-        model = kind(checkpoint.config)
-    state = {name: nn.Parameter(torch.tensor(checkpoint.array(name)).contiguous()) for name in checkpoint.tensors}
-    state.setdefault("out_head.weight", state["tok_emb.weight"])
-    model.load_state_dict(state, assign=True)
-    return model.eval()
+    return kind.from_checkpoint(checkpoint)
 
 
 def to_checkpoint(module: nn.Module, tokenizer: Tokenizer | None = None) -> Checkpoint:

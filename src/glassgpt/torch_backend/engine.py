@@ -92,10 +92,10 @@ class TorchBackend(Backend):
 
     def _states(self, ids: Tensor, positions: Tensor, attend: LayerAttend) -> Iterator[Tensor]:
         """The input of the blocks, then each block's output: [B, T, D]."""
-        x = (self.model.tok_emb(ids) + self.model.pos_emb(positions)).to(self.dtype)
+        x = self.model.embed(ids, positions).to(self.dtype)
         yield x
-        for layer, block in enumerate(self.model.trf_blocks):
-            x = block(x, partial(attend, layer))
+        for block in self.model.trf_blocks:
+            x = block(x, positions, lambda attention, *projections: attend(attention.layer, *projections))
             yield x
 
     def _last_state(self, ids: Tensor, positions: Tensor, attend: LayerAttend) -> Tensor:
