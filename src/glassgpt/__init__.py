@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from glassgpt.api import Model as Model
-    from glassgpt.api import load as load
     from glassgpt.config import GPT_CONFIG_124M as GPT_CONFIG_124M
     from glassgpt.config import ModelConfig as ModelConfig
+    from glassgpt.edits import Edit as Edit
     from glassgpt.errors import GlassGPTError as GlassGPTError
+    from glassgpt.errors import GlassGPTWarning as GlassGPTWarning
+    from glassgpt.loading import load as load
     from glassgpt.summary import summarize as summarize
     from glassgpt.training import train as train
 
@@ -16,11 +18,13 @@ __version__ = "0.1.0"
 
 # Names are imported on first use, so that a command pays only for the libraries it needs.
 _HOMES = {
+    "Edit": "edits",
     "GPT_CONFIG_124M": "config",
     "GlassGPTError": "errors",
+    "GlassGPTWarning": "errors",
     "Model": "api",
     "ModelConfig": "config",
-    "load": "api",
+    "load": "loading",
     "summarize": "summary",
     "train": "training",
 }

@@ -1,12 +1,8 @@
-"""`glassgpt.load`, and the model that it returns."""
+"""The model that `glassgpt.load` returns."""
 
-import os
-import re
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +13,13 @@ from glassgpt.checkpoint import Checkpoint, hf
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import RAW, Sampling, likeliest
 from glassgpt.decoding.scheduler import Scheduler
-from glassgpt.errors import GlassGPTError, check_choice, check_int, require
+from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.files import PathLike
 from glassgpt.inspection import Head, Inspection
 from glassgpt.scoring.scorer import Scorer
 from glassgpt.scoring.scores import Score
-from glassgpt.sources import open_checkpoint
 from glassgpt.text.chunks import split_text
-from glassgpt.tokenizer import Tokenizer, check_ids
+from glassgpt.tokenizer import check_ids
 
 Prompt = str | Sequence[int]
 
@@ -165,69 +160,7 @@ def warn_if_cut(dropped: int) -> None:
         warnings.warn(f"the prompt is longer than the context: its first {dropped:,} tokens were cut", stacklevel=3)
 
 
-def load(
-    source: Any = "gpt2",
-    precision: str = "exact",
-    device: str = "auto",
-    threads: int | None = None,
-    *,
-    tokenizer: Tokenizer | PathLike | None = None,
-    heads: int | None = None,
-    drafts: bool = True,
-) -> Model:
-    """Load a hub id, a short name such as "gpt2", a folder, a .pth or .pt file, a `glassgpt.nn` model or "untrained".
+def load(*arguments: Any, **options: Any) -> Model:  # until training imports it from glassgpt.loading
+    import glassgpt
 
-    precision: "exact" (float32 results), "int8" (CPU engine only) or "bfloat16" (PyTorch only).
-    device: "auto", "cpu", or for the PyTorch back end "cuda", "cuda:N", "mps" or "torch-cpu".
-    tokenizer, heads: what a bare checkpoint does not record.
-    drafts: False turns speculative decoding off. The text is the same; it comes more slowly and takes less memory.
-    """
-    check_choice("precision", precision, ("exact", "int8", "bfloat16"))
-    if threads is not None:
-        threads = check_int("threads", threads, 1, 1024)
-    device = choose_device(str(device), precision)
-    checkpoint = open_checkpoint(source, tokenizer=tokenizer, heads=heads)
-    backend: Backend
-    if device == "cpu":
-        from glassgpt.cpu import CpuBackend
-
-        backend = CpuBackend.open(checkpoint, precision, threads, lambda exact: write_sample(checkpoint, exact))
-    else:
-        require("torch", "torch", f"device {device}")
-        from glassgpt.torch_backend import TorchBackend
-
-        backend = TorchBackend(checkpoint, device.removeprefix("torch-"), precision, threads)
-    return Model(checkpoint, backend, drafts)
-
-
-def choose_device(device: str, precision: str) -> str:
-    if device == "auto":
-        device = "cuda" if precision != "int8" and has_cuda() else "cpu"
-    if not re.fullmatch(r"cpu|torch-cpu|mps|cuda(:\d+)?", device):
-        raise GlassGPTError(f"device must be auto, cpu, cuda, cuda:N, mps or torch-cpu, not {device!r}")
-    if precision == "int8" and device != "cpu":
-        raise GlassGPTError(f"int8 runs on device cpu only; on {device}, use precision exact or bfloat16")
-    if precision == "bfloat16" and device == "cpu":
-        raise GlassGPTError("bfloat16 needs a GPU; on the CPU, use precision exact or int8")
-    return device
-
-
-def has_cuda() -> bool:
-    """Importing torch takes over a second, so ask it only where NVIDIA's driver is installed."""
-    windows_driver = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "nvcuda.dll")
-    drivers = [windows_driver] if sys.platform == "win32" else [Path("/dev/nvidiactl"), Path("/dev/dxg")]
-    if not (any(path.exists() for path in drivers) and find_spec("torch")):
-        return False
-    import torch
-
-    return torch.cuda.is_available()
-
-
-def write_sample(checkpoint: Checkpoint, backend: Backend) -> list[int]:
-    """Have a model write about 2,000 tokens, on which its int8 copy is calibrated."""
-    tokenizer, size = checkpoint.tokenizer, checkpoint.config.vocab_size
-    requests = [
-        Request(tokenizer.eos_ids[:1] or [seed % size], Sampling(64, 1.0, None, seed=seed, ignore_eos=True), tokenizer)
-        for seed in range(32)
-    ]
-    return [token for request in Scheduler(backend, drafts=False).run(requests) for token in request.generated]
+    return glassgpt.load(*arguments, **options)

@@ -1,14 +1,54 @@
-"""The one error that bad input raises, and the checks that raise it."""
+"""The one error that bad input raises, and the checks that raise it.
+
+A message names an argument in backticks, as Python spells it: "lower `top_k`", "add `overwrite=True`". A command shows
+the same message with its own flags in their place.
+"""
 
 import math
+import re
 import reprlib
+import warnings
+from collections.abc import Mapping
 from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
+# `name`, `name=value`, or the start of what the checks below say.
+_ARGUMENT = re.compile(r"`(\w+)(?:=([^`]+))?`|^(\w+)(?= must be )")
+_flags: dict[str, str] = {}  # of the running command, by argument
+
 
 class GlassGPTError(ValueError):
     """Bad input. The message is one line that names the cause and the cure."""
+
+
+class GlassGPTWarning(UserWarning):
+    """Something that the user should know about a result, such as input that was left unused."""
+
+
+def warn(message: str) -> None:
+    """A warning in Python, which a command prints as a note."""
+    warnings.warn(message, GlassGPTWarning, stacklevel=3)
+
+
+def use_flags(flags: Mapping[str, str]) -> None:
+    """Tell `spell` the flags of the command that is running."""
+    _flags.clear()
+    _flags.update(flags)
+
+
+def spell(message: str) -> str:
+    """A message as its reader needs it: under a command, with flags where it names arguments."""
+
+    def as_flag(match: re.Match[str]) -> str:
+        flag, value = _flags.get(match[1] or match[3]), match[2]
+        if flag is None:
+            return match[0]
+        if value == "False":
+            return flag.replace("--", "--no-", 1)
+        return flag if value in (None, "True") else flag + " " + value.strip("'\"")
+
+    return _ARGUMENT.sub(as_flag, message)
 
 
 def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:

@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from glassgpt.cli.signatures import FlagsOf
+from glassgpt.decoding.sampling import Sampling
+from glassgpt.loading import load
 from glassgpt.text.reading import read_text
 
 DEFAULT_MODEL = "gpt2"
@@ -12,6 +15,8 @@ _MODEL = "A hub id, a short name such as gpt2-medium, a folder, a .pth or .pt fi
 Prompt = Annotated[str, Argument(help="The text to continue, or - for standard input.", show_default=False)]
 Model = Annotated[str, Option("--model", "-m", help=_MODEL)]
 Models = Annotated[list[str] | None, Option("--model", "-m", help=f"{_MODEL} Repeat it to compare.  [default: gpt2]")]
+Loading = Annotated[dict[str, Any], FlagsOf(load, group="Loading")]
+Settings = Annotated[dict[str, Any], FlagsOf(Sampling, group="Sampling")]
 Precision = Annotated[str, Option(help="exact (float32 results), int8 (CPU) or bfloat16 (GPU).")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, mps or torch-cpu.")]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all cores]")]

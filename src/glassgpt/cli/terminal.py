@@ -8,6 +8,8 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from glassgpt.errors import spell
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -39,7 +41,7 @@ def write_json(value: Any) -> None:
 
 def note(message: str) -> None:
     """One line on standard error."""
-    print(visible(" ".join(message.splitlines())), file=sys.stderr)
+    print(visible(spell(" ".join(message.splitlines()))), file=sys.stderr)
 
 
 def note_if_cut(dropped: int) -> None:

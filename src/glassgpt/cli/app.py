@@ -1,0 +1,111 @@
+"""Running a command line, and turning whatever ends it into one line and an exit status."""
+
+import io
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from types import FrameType
+from typing import Annotated, Any
+
+import typer
+
+from glassgpt import __version__
+from glassgpt.cli.signatures import add_command
+from glassgpt.cli.terminal import note
+from glassgpt.errors import GlassGPTError, GlassGPTWarning, spell, use_flags
+
+COMMANDS = ["predict", "generate", "score", "eval", "serve", "summary", "train", "convert"]
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    received = interrupt_on("SIGTERM", "SIGHUP", "SIGBREAK")
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # such as a pipe to `head`; Python would complain again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(128 + received[0] if received else status)
+
+
+class Terminated(KeyboardInterrupt):
+    """A signal to stop. Like Ctrl-C, and unlike its default action, it lets unfinished files be cleared away."""
+
+
+def interrupt_on(*names: str) -> list[int]:
+    """Make those of the signals that this system has raise `Terminated`. Returns the list that will record them."""
+    received: list[int] = []
+
+    def handle(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        if len(received) == 1:  # a second one would interrupt the clearing
+            raise Terminated
+
+    for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has SIGHUP ignored
+            signal.signal(number, handle)
+    return received
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        with warnings_as_notes():
+            app = build([name for name in COMMANDS if name in arguments[:1]] or COMMANDS)
+            return app(list(arguments) or ["--help"], prog_name="glassgpt", standalone_mode=False) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        raise
+    except typer.TyperException as error:
+        note(f"error: {error.format_message()} (see --help)")
+        return 2
+    except (GlassGPTError, OSError) as error:
+        note(f"error: {spell(str(error))}")
+    except MemoryError:
+        note("error: out of memory; try a smaller model or batch, or --precision int8")
+    finally:
+        use_flags({})
+    return 1
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """Print each of glassgpt's warnings once, without the file and line that raised it."""
+    show, seen = warnings.showwarning, set[str]()
+
+    def show_note(message: Warning | str, category: type[Warning], *where: Any, **rest: Any) -> None:
+        if not issubclass(category, GlassGPTWarning):
+            show(message, category, *where, **rest)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            note(f"note: {message}")
+
+    with warnings.catch_warnings(action="always", category=GlassGPTWarning):
+        warnings.showwarning = show_note
+        yield
+
+
+def build(names: Sequence[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(overview)
+    for name in names:
+        add_command(app, name, import_module(f"glassgpt.cli.{name}").command)
+    return app
+
+
+def overview(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Run, inspect, train and serve small language models.
+
+    Example: glassgpt predict "The cat sat"
+    """
+    if version:
+        print(__version__)
+        raise typer.Exit

@@ -1,0 +1,75 @@
+"""`glassgpt.load`: from whatever names a model to a back end that runs it."""
+
+import re
+from functools import partial
+from typing import Annotated, Any
+
+from glassgpt.api import Model
+from glassgpt.backend import Backend
+from glassgpt.checkpoint import Checkpoint
+from glassgpt.decoding.request import Request
+from glassgpt.decoding.sampling import Sampling
+from glassgpt.decoding.scheduler import Scheduler
+from glassgpt.errors import GlassGPTError, check_choice, check_int, require
+from glassgpt.files import PathLike
+from glassgpt.flags import Flag
+from glassgpt.sources import open_checkpoint
+from glassgpt.tokenizer import Tokenizer
+
+
+def load(
+    source: Any = "gpt2",
+    precision: Annotated[str, Flag("exact (float32 results), int8 (CPU) or bfloat16 (GPU).")] = "exact",
+    device: Annotated[str, Flag("auto, cpu, cuda, cuda:N, mps or torch-cpu.")] = "auto",
+    threads: Annotated[int | None, Flag("CPU threads.  [default: all cores]")] = None,
+    *,
+    tokenizer: Annotated[
+        Tokenizer | PathLike | None,
+        Flag("For a checkpoint without one: a name, a folder or nanoGPT's meta.pkl.", str | None),
+    ] = None,
+    heads: Annotated[int | None, Flag("Attention heads, for a checkpoint that does not record them.")] = None,
+    drafts: bool = True,
+) -> Model:
+    """Load a hub id, a short name such as "gpt2", a folder, a .pth or .pt file, a PyTorch module or "untrained".
+
+    device: "auto" is the CPU engine, or "cuda" for bfloat16. Every device but "cpu" runs PyTorch.
+    drafts: False turns speculative decoding off. The text is the same; it comes more slowly and takes less memory.
+    """
+    check_choice("precision", precision, ("exact", "int8", "bfloat16"))
+    if threads is not None:
+        threads = check_int("threads", threads, 1, 1024)
+    device = choose_device(str(device), precision)
+    checkpoint = open_checkpoint(source, tokenizer=tokenizer, heads=heads)
+    backend: Backend
+    if device == "cpu":
+        from glassgpt.cpu import CpuBackend
+
+        backend = CpuBackend.open(checkpoint, precision, threads, partial(write_sample, checkpoint))
+    else:
+        require("torch", "torch", f"device {device}")
+        from glassgpt.torch_backend import TorchBackend
+
+        backend = TorchBackend(checkpoint, device.removeprefix("torch-"), precision, threads)
+    return Model(checkpoint, backend, drafts)
+
+
+def choose_device(device: str, precision: str) -> str:
+    if device == "auto":
+        return "cuda" if precision == "bfloat16" else "cpu"
+    if not re.fullmatch(r"cpu|torch-cpu|mps|cuda(:\d+)?", device):
+        raise GlassGPTError(f"device must be auto, cpu, cuda, cuda:N, mps or torch-cpu, not {device!r}")
+    if precision == "int8" and device != "cpu":
+        raise GlassGPTError(f"int8 runs on device cpu only; on {device}, use precision exact or bfloat16")
+    if precision == "bfloat16" and device == "cpu":
+        raise GlassGPTError("bfloat16 needs a GPU; on the CPU, use precision exact or int8")
+    return device
+
+
+def write_sample(checkpoint: Checkpoint, backend: Backend) -> list[int]:
+    """Have a model write about 2,000 tokens, on which its int8 copy is calibrated."""
+    tokenizer, size = checkpoint.tokenizer, checkpoint.config.vocab_size
+    requests = [
+        Request(tokenizer.eos_ids[:1] or [seed % size], Sampling(64, 1.0, None, seed=seed, ignore_eos=True), tokenizer)
+        for seed in range(32)
+    ]
+    return [token for request in Scheduler(backend, drafts=False).run(requests) for token in request.generated]
