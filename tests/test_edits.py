@@ -57,7 +57,7 @@ def test_an_edit_stays_with_its_token_when_the_window_slides():
 
 
 def test_a_cut_prompt_is_counted_from_its_end():
-    assert edited(Edit("residual", 0, positions=-2, set=0), 3, dropped=5)[:, 0].tolist() == [1, 0, 1]
+    assert edited(Edit("residual", 0, positions=-2, set=0), 3, dropped=5, offset=5)[:, 0].tolist() == [1, 0, 1]
     for positions in (0, slice(1, None), [-1, 1]):
         with pytest.raises(GlassGPTError, match="ambiguous"):
             edited(Edit("residual", 0, positions=positions, set=0), 3, dropped=5)

@@ -53,10 +53,10 @@ class _Change(NamedTuple):
     indices: range | Ids  # into the sequence, rising
     values: Floats  # a row for each index; a single value is broadcast, and takes no more memory
 
-    def apply(self, offset: int, kept: int, start: int, activations: Floats) -> None:
+    def apply(self, slid: int, kept: int, start: int, activations: Floats) -> None:
         target = activations if self.edit.head is None else activations[:, self.edit.head]
         positions = np.arange(start, start + len(activations))
-        rows, chosen = _find(np.where(positions < kept, positions, positions + offset), self.indices)
+        rows, chosen = _find(np.where(positions < kept, positions, positions + slid), self.indices)
         if self.edit.add is None:
             target[rows] = self.values[chosen]
         else:
@@ -68,20 +68,22 @@ class Edits:
     """The edits of one sequence, ready to run. It is false if there are none."""
 
     changes: tuple[_Change, ...] = ()
+    dropped: int = 0
 
     @classmethod
     def check(cls, edits: Any, config: ModelConfig, length: int, new_tokens: int = 0, dropped: int = 0) -> "Edits":
         """For a prompt of `length` tokens, after `dropped` were cut from it, that `new_tokens` more may follow."""
         # The last new token is drawn and never read.
         total = length + max(0, new_tokens - 1)
-        return cls(tuple(_check(edit, config, length, total, dropped) for edit in list_edits(edits)))
+        return cls(tuple(_check(edit, config, length, total, dropped) for edit in list_edits(edits)), dropped)
 
     def __bool__(self) -> bool:
         return bool(self.changes)
 
     def hooks(self, offset: int = 0, kept: int = 0) -> tuple[Hook, ...]:
-        """For a window whose position p holds token p + `offset`, but for the first `kept`, which have not moved."""
-        return tuple(Hook(one.edit.site, one.edit.layer, partial(one.apply, offset, kept)) for one in self.changes)
+        """For a window that lacks `offset` tokens, those cut from the prompt included, after its first `kept`."""
+        slid = offset - self.dropped
+        return tuple(Hook(one.edit.site, one.edit.layer, partial(one.apply, slid, kept)) for one in self.changes)
 
 
 def list_edits(edits: Any) -> list[Edit]:
