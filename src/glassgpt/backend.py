@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from hashlib import shake_128
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 SHORTLIST = 64  # tokens that `Logits.shortlists` always holds
+LUCK = 48  # see `Wish`
 
 
 def site_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -63,6 +66,32 @@ class TargetScores(NamedTuple):
     marked: NDArray[np.float64]  # the log of the total probability of the tokens in the mask; NaN without one
 
 
+class Wish(NamedTuple):
+    """What a shortlist must hold beside the SHORTLIST likeliest tokens and their ties.
+
+    With a temperature, that is each token whose uniform number, `token_numbers[id] × key / 2⁶⁴` modulo 1, lies within
+    LUCK times its probability of 1. Those are LUCK at most on average, and miss a draw's winner with a chance of e^-LUCK.
+    """
+
+    named: Sequence[int] | Ids = ()  # distinct tokens whose logits are to change: listed, and left out of all the rest
+    temperature: float = 0.0
+    key: int = 0
+    weigh: bool = False  # whether to fill in `Shortlist.unlisted`
+
+
+class Shortlist(NamedTuple):
+    ids: Ids  # in rising order
+    logits: Floats
+    # The weight of all unlisted tokens, then of those likelier than each id. At the temperature, the likeliest weighs 1.
+    unlisted: NDArray[np.float64] | None = None
+
+
+@lru_cache(maxsize=8)
+def token_numbers(vocabulary: int) -> NDArray[np.uint64]:
+    """A fixed, odd, random number for each id, whatever the vocabulary's size."""
+    return np.frombuffer(shake_128(b"glassgpt").digest(8 * vocabulary), "<u8") | 1
+
+
 class Trace(NamedTuple):
     hidden_states: Floats  # [layers + 1, T, D]: the input of the blocks, then each block's output
     attention: Floats  # [watched heads, T, T]
@@ -94,6 +123,7 @@ class Backend(ABC):
     context: int  # the most positions that a slot may hold: the model's context, or less if the user capped it
     slots: int  # how many sequences the cache holds; at least 2
     step_tokens: int  # how many tokens one `forward` should read: enough to be efficient, few enough to be brief
+    weight_bytes = 0  # the memory that the weights take, or will with a draft model
     batch_invariant = False  # whether a row's logits are the same to the bit whatever else is in the call
 
     @abstractmethod
@@ -114,16 +144,30 @@ class Backend(ABC):
     def copy(self, source: int, target: int, length: int) -> None:
         """Give slot `target` the first `length` positions of slot `source`."""
 
-    @abstractmethod
     def trace(
         self, slot: int, tokens: Sequence[int], watch: Sequence[tuple[int, int]], off: Sequence[tuple[int, int]]
     ) -> Trace:
         """Read tokens from position 0, recording the (layer, head) pairs in `watch` and zeroing those in `off`."""
+        states = np.empty((self.config.n_layers + 1, len(tokens), self.config.emb_dim), np.float32)
+        maps = np.empty((len(watch), len(tokens), len(tokens)), np.float32)
+        hooks = [Hook("residual", i, lambda _, x, to=to: np.copyto(to, x)) for i, to in enumerate(states)]
+        for (layer, head), to in zip(watch, maps, strict=True):
+            hooks.append(Hook(ATTENTION, layer, lambda _, x, to=to, head=head: np.copyto(to, x[:, head])))
+        hooks += [Hook("heads", layer, lambda _, x, head=head: x[:, head].fill(0)) for layer, head in off]
+        self.forward([Segment(slot, 0, tokens, 0, hooks)])
+        return Trace(states, maps)
 
     @abstractmethod
     def read_out(self, hidden: Floats) -> Logits:
         """Apply the final norm and the head to [rows, D] hidden states."""
 
+    def wants_calibration(self) -> bool:
+        """Whether a draft model is now worth making. Ask before each step that could use one."""
+        return False
+
+    def calibrate(self) -> None:  # noqa: B027
+        """Make the draft model, or find it made. That may take many seconds, during which other threads may step."""
+
     def drafter(self) -> "Backend | None":
-        """A cheaper, approximate model that shares this one's cache, if one is worth having."""
+        """A cheaper, approximate model that reads on from this one's slots, once there is one."""
         return None

@@ -13,19 +13,41 @@ from glassgpt.config import ACTIVATIONS
 from glassgpt.cpu import engine
 
 FLAGS = "qkv_bias", "out_bias", "ff_bias", "norm_bias", "head_bias", "tie_weights", "scale_by_layer"
-configs = st.fixed_dictionaries(
+MODERN = "qk_norm", "gated", "parallel_residual"
+rotary = st.fixed_dictionaries(
+    {"positions": st.just("rotary"), "head_dim": st.sampled_from([8, 24, 64, 72, 136])},
+    optional={"rotary_share": st.just(0.25), "rotary_base": st.just(50)},
+).flatmap(
+    lambda some: st.sampled_from(
+        [
+            some,
+            *(
+                some | {"rotary_scaling": kind, "rotary_factor": 4, "rotary_context": 64}
+                for kind in ("linear", "llama3")
+            ),
+        ]
+    )
+)
+heads = st.sampled_from([(1, 1), (2, 2), (3, 3), (2, 1), (6, 2), (7, 1)])
+sizes = st.fixed_dictionaries(
     {
         "vocab_size": st.integers(2, 300),
         "context_length": st.sampled_from([1, 7, 65, 140, 300]),
         "emb_dim": st.integers(8, 140),
-        "n_heads": st.integers(1, 3),
+        "norm": st.sampled_from(["layer", "rms"]),
         "n_layers": st.integers(1, 3),
         "head_dim": st.sampled_from([1, 5, 16, 33, 64, 70, 131]),
         "hidden_dim": st.sampled_from([1, 17, 64, 200, 1024, 1100]),
         "activation": st.sampled_from(ACTIVATIONS),
         "norm_eps": st.sampled_from([1e-5, 0.1]),
-        **dict.fromkeys(FLAGS, st.booleans()),
+        **dict.fromkeys(FLAGS + MODERN, st.booleans()),
     }
+)
+configs = st.builds(
+    lambda sizes, heads, positions: sizes | positions | {"n_heads": heads[0], "n_kv_heads": heads[1]},
+    sizes,
+    heads,
+    st.just({}) | rotary,
 )
 
 

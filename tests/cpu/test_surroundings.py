@@ -12,8 +12,7 @@ import pytest
 from support import character_tokenizer, random_module, tiny_model
 
 import glassgpt
-from glassgpt import cpu
-from glassgpt.cpu import compiling, store, team
+from glassgpt.cpu import backend, compiling, store
 from glassgpt.cpu.compiling import Kernel
 
 
@@ -30,7 +29,7 @@ def test_packed_weights_are_kept_by_content(cache, tiny, tiny_folder, tmp_path):
     copy = shutil.copytree(tiny_folder, tmp_path / "copy")
     for folder in tiny_folder, tiny_folder, copy:
         np.testing.assert_array_equal(glassgpt.load(folder).logits("abc"), tiny.logits("abc"))
-    assert len(list(cache.glob("weights/*.32"))) == 1
+    assert len(list(cache.glob("weights/*.0.packed"))) == 1
     (other := tiny_model(seed=1)).save(copy)
     np.testing.assert_array_equal(glassgpt.load(copy).logits("abc"), other.logits("abc"))
 
@@ -38,7 +37,7 @@ def test_packed_weights_are_kept_by_content(cache, tiny, tiny_folder, tmp_path):
 @pytest.mark.parametrize("damage", [lambda size: b"cut", bytes])
 def test_a_damaged_or_unwritable_cache_only_costs_time(cache, tiny, tiny_folder, damage):
     glassgpt.load(tiny_folder)
-    for path in cache.glob("weights/*.32"):
+    for path in cache.glob("weights/*.0.packed"):
         path.write_bytes(damage(path.stat().st_size))
     np.testing.assert_array_equal(glassgpt.load(tiny_folder).logits("abc"), tiny.logits("abc"))
     shutil.rmtree(cache)
@@ -51,17 +50,17 @@ def test_the_cache_is_bounded(cache, tiny, tmp_path, monkeypatch):
     for seed in range(4):
         tiny_model(seed).save(tmp_path / str(seed))
         glassgpt.load(tmp_path / str(seed))
-    assert len(list(cache.glob("weights/*.32"))) == 2
+    assert len(list(cache.glob("weights/*.0.packed"))) == 2
 
 
 def test_only_generating_makes_the_draft_model(cache, tiny_folder, monkeypatch):
-    monkeypatch.setattr(cpu, "DRAFT_FROM", 0)
+    monkeypatch.setattr(backend, "DRAFT_FROM", 0)
     lm = glassgpt.load(tiny_folder)
     lm.predict("abc")
     lm.logits("abc")
-    assert not list(cache.glob("weights/*.8"))
+    assert not list(cache.glob("weights/*.4.packed"))
     lm.generate("abc", 5, ignore_eos=True)
-    assert list(cache.glob("weights/*.8"))
+    assert list(cache.glob("weights/*.4.packed"))
 
 
 def double(array):
@@ -129,19 +128,3 @@ def test_a_fork_after_use_with_more_threads_than_cpus(tmp_path):
     subprocess.run([sys.executable, "-c", FORK_AND_ONE_CPU, tmp_path], check=True, timeout=600)
 
 
-@pytest.mark.parametrize(
-    ("files", "limited"),
-    [
-        ({"cpu.max": "50000 100000"}, True),
-        ({"cpu.max": "max 100000"}, False),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
-    ],
-)
-def test_container_quotas(files, limited, tmp_path, monkeypatch):
-    monkeypatch.setattr(team, "CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert team.usable_cpus() == (1 if limited else 8)

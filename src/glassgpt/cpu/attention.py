@@ -1,48 +1,40 @@
 """Causal attention over the cache, on the same tile as the matrix products.
 
-A slot's cache is [layers × heads, (keys, values), words]. Both halves are laid out as panels: keys with a column for
-each position, values with a column for each channel. A word is one float32 or, beside int8 weights, two int16s; then
-each half ends with a scale for each position.
+An item of work is a key-value head, and the tile's rows are its queries: every token's, for each head of its group.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from glassgpt.cpu.cache import PAGE, Layout, locate, look_up, remember
 from glassgpt.cpu.compiling import routine
-from glassgpt.cpu.functions import copy, softmax, to_shorts
-from glassgpt.cpu.simd import as_floats, at, first, floats_at, load, shorts_at, store
-from glassgpt.cpu.target import BLOCK, PANEL, ROWS
+from glassgpt.cpu.functions import Norm, apply_norm, copy, rotate, softmax, to_shorts
+from glassgpt.cpu.simd import as_floats, at, first, load, store
+from glassgpt.cpu.target import BLOCK, PANEL, ROWS, padded
 from glassgpt.cpu.team import Member, claim, share
-from glassgpt.cpu.tile import RUN, STEP_BYTES, float_tile, int16_tile
+from glassgpt.cpu.tile import RUN, float32_tile, int16_tile
 
-# The columns of the table that describes a call's segments. CACHE is an address, and HALF a size in bytes.
-FIRST_ROW, COUNT, START, FIRST_WANTED_ROW, WANTED, CACHE, CAPACITY, HALF = range(8)
-# int16 limits on the largest entry and on the sum of magnitudes, which keep any dot product inside 32 bits.
-CACHED, INPUT = (4095.0, np.inf), (32767.0, 2.0**18)
+# The columns of the table that describes a call's segments. PAGES is an address, and so is WATCHED, unless it is 0:
+# that of float32 [tokens, heads, START + COUNT], to record the attention in. A draft model's cache lacks the
+# positions from COPIED to START, and takes them from the float32 cache at SOURCE.
+FIRST_ROW, COUNT, START, FIRST_WANTED_ROW, WANTED, PAGES, WATCHED, COPIED, SOURCE = range(9)
+INPUT = 32767.0, 2.0**18  # limits on the largest int16 and on their sum, which keep a product with the cache in 32 bits
 
 
 class Heads(NamedTuple):
-    width: int
-    per_word: int  # 1 for a float32 cache, 2 for int16
+    queries: int  # how many heads there are
+    shared: int  # and how many key-value heads
+    layout: Layout
+    source_layout: Layout
     scales: np.ndarray  # [layers]: multiplies the scores
-    gains: np.ndarray  # [layers, heads]: multiplies the output, so 0 switches a head off
-    watch: np.ndarray  # [layers, heads]: where in `watched` to record the attention, or -1
-    watched: np.ndarray  # [any, T, T]
-
-
-class Memory(NamedTuple):
-    """The addresses of one head's cache."""
-
-    keys: int
-    key_scales: int
-    values: int
-    value_scales: int
-    capacity: int
+    q_norm: Norm  # with no layers, if there is none
+    k_norm: Norm
+    turns: np.ndarray  # [positions, (cosine, sine), pairs of channels], for rotary positions
 
 
 def scratch_floats(width: int, context: int) -> int:
-    return 16 + 2 * ROWS * (max(width, context) + 2 * BLOCK)
+    return 16 + 2 * ROWS * (padded(max(width, context)) + 16)
 
 
 @routine
@@ -50,118 +42,133 @@ def attention(
     me: Member, qkv: np.ndarray, segments: np.ndarray, heads: Heads, layer: int, only_wanted: bool, out: np.ndarray
 ) -> None:
     """Add the rows' keys and values to the cache, and attend from all rows or, closing the gaps, the wanted ones."""
-    count = heads.gains.shape[1]
-    while claim(me, len(segments) * count, 1 if len(qkv) == 1 else 6):
+    items, group = len(segments) * heads.shared, heads.queries // heads.shared
+    # Too few heads to share evenly are cut into parts. Their keys must then all be written first.
+    parts = me.size if items < 4 * me.size and len(qkv) * group > ROWS * len(segments) else 1
+    while parts > 1 and claim(me, items, 1):
         for item in share(me):
-            segment, head = segments[item // count], item % count
-            half, capacity = segment[HALF], segment[CAPACITY]
-            keys = segment[CACHE] + 2 * half * (layer * count + head)
-            memory = Memory(keys, keys + half - 4 * capacity, keys + half, keys + 2 * half - 4 * capacity, capacity)
-            for i in range(segment[COUNT]):
-                key = at(qkv, segment[FIRST_ROW] + i, (count + head) * heads.width)
-                remember(key, key + 4 * count * heads.width, heads, memory, segment[START] + i, at(me.scratch, 0))
-
+            add_to_cache(qkv, segments[item // heads.shared], heads, layer, item % heads.shared, me.scratch)
+    while claim(me, items * parts, 1 if len(qkv) == 1 else 4):
+        for index in share(me):
+            item, part = divmod(index, parts)
+            segment, head = segments[item // heads.shared], item % heads.shared
+            if parts == 1:
+                add_to_cache(qkv, segment, heads, layer, head, me.scratch)
             skipped = segment[COUNT] - segment[WANTED] if only_wanted else 0
             target = segment[FIRST_WANTED_ROW if only_wanted else FIRST_ROW] - skipped
-            for i in range(skipped, segment[COUNT], ROWS):
-                queries = qkv[segment[FIRST_ROW] + i : segment[FIRST_ROW] + min(i + ROWS, segment[COUNT])]
-                position, cold = segment[START] + i, i == skipped
-                attend(queries, position, heads, layer, head, memory, cold, me.scratch, out[target + i :])
+            start, stop = skipped * group + part * ROWS, segment[COUNT] * group
+            for query in range(start, stop, parts * ROWS):
+                queries = range(query, min(query + ROWS, stop))
+                attend(qkv, queries, segment, heads, layer, head, query == start, me.scratch, out, target)
 
 
 @routine
-def remember(key: int, value: int, heads: Heads, memory: Memory, position: int, scratch: int) -> None:
-    width, depth = heads.width, (heads.width + heads.per_word - 1) // heads.per_word
-    if heads.per_word == 2:
-        floats_at(memory.value_scales)[position] = to_shorts(value, width, CACHED, scratch)
-        for start in range(0, width, PANEL):
-            row = shorts_at(memory.values + 2 * start * memory.capacity + position // 2 * STEP_BYTES + position % 2 * 2)
-            for channel in range(min(PANEL, width - start)):
-                row[2 * channel] = shorts_at(scratch)[start + channel]
-        floats_at(memory.key_scales)[position] = to_shorts(key, width, CACHED, scratch)
-        key = scratch
+def add_to_cache(
+    qkv: np.ndarray, segment: np.ndarray, heads: Heads, layer: int, head: int, scratch: np.ndarray
+) -> None:
+    width, cached = heads.layout.width, layer * heads.shared + head
+    key, spare = at(scratch, 0), at(scratch, width + BLOCK)
+    for position in range(segment[COPIED], segment[START] + segment[COUNT]):
+        if position < segment[START]:
+            value = look_up(segment[SOURCE], cached, position, heads.source_layout, key)
+        else:
+            source = at(qkv, segment[FIRST_ROW] + position - segment[START], (heads.queries + head) * width)
+            place(source, heads.k_norm, layer, heads.turns, position, key)
+            value = source + 4 * heads.shared * width
+        remember(key, value, segment[PAGES], cached, position, heads.layout, spare)
+
+
+@routine
+def place(source: int, norm: Norm, layer: int, turns: np.ndarray, position: int, target: int) -> None:
+    """Give a head's query or key its norm and its position."""
+    if len(norm.weights):
+        apply_norm(source, norm, layer, target)
     else:
-        for start in range(0, width, PANEL):
-            target = memory.values + 4 * start * memory.capacity + position * STEP_BYTES
-            copy(value + 4 * start, target, min(PANEL, width - start), np.float32(1))
-    column = floats_at(memory.keys + position // PANEL * depth * STEP_BYTES + position % PANEL * 4)
-    for word in range(depth):
-        column[word * PANEL] = floats_at(key)[word]
+        copy(source, target, norm.width, np.float32(1))
+    if len(turns):
+        rotate(target, turns[position])
 
 
 @routine
 def attend(
-    queries: np.ndarray,
-    position: int,
+    qkv: np.ndarray,
+    queries: range,
+    segment: np.ndarray,
     heads: Heads,
     layer: int,
     head: int,
-    memory: Memory,
     cold: bool,
     scratch: np.ndarray,
     out: np.ndarray,
+    target: int,
 ) -> None:
-    """One head for up to ROWS queries, the first at `position`.
-
-    If the head's cache is `cold`, the keys' tiles fetch the values meanwhile, and those the next head's keys.
-    """
-    rows, width, length, whole = len(queries), heads.width, position + len(queries), heads.per_word == 2
-    depth, steps = (width + whole) // heads.per_word, (length + whole) // heads.per_word
-    half, stride = memory.values - memory.keys, 4 * ((max(width, length) + BLOCK - 1) // BLOCK * BLOCK + 16)
+    """Up to ROWS queries of one key-value head. If its cache is `cold`, the tiles fetch the next part meanwhile."""
+    layout, group = heads.layout, heads.queries // heads.shared
+    pages, cached = segment[PAGES], layer * heads.shared + head
+    rows, width, integer = len(queries), layout.width, layout.per_word == 2
+    length = segment[START] + (queries.stop - 1) // group + 1
+    stride = 4 * ((max(width, length) + BLOCK - 1) // BLOCK * BLOCK + 16)
     factors, scores = scratch[:ROWS], at(scratch, 16)
-    other = scores + ROWS * stride  # the queries as int16, and later the mixed values
+    x = scores + ROWS * stride  # the queries, and later the mixed values
 
     # scores = queries @ keysᵀ
-    x, x_stride = at(queries, 0, head * width), queries.strides[0]
     for r in range(rows):
-        factors[r] = to_shorts(x + r * x_stride, width, INPUT, other + r * stride) if whole else 1.0
-    x, x_stride = (other, stride) if whole else (x, x_stride)
-    for start in range(0, length, PANEL):
-        panel, amount = memory.keys + 4 * start * depth, cold * 4 * depth * min(PANEL, length - start)
-        product(whole, rows, x, x_stride, panel, depth, scores + 4 * start, stride, panel + half, amount)
+        token, member = divmod(queries.start + r, group)
+        source, row = at(qkv, segment[FIRST_ROW] + token, (head * group + member) * width), x + r * stride
+        place(source, heads.q_norm, layer, heads.turns, segment[START] + token, row)
+        factors[r] = to_shorts(row, width, INPUT, row) if integer else 1.0
+    for page in range(0, length, PAGE):
+        keys, last = locate(pages, cached, page, layout) + layout.scales, page + PAGE >= length
+        ahead = locate(pages, cached, 0 if last else page + PAGE, layout) + last * layout.half
+        for start in range(0, min(PAGE, length - page), PANEL):
+            offset, results = 4 * start * layout.depth, scores + 4 * (page + start)
+            panel = keys + offset, 4 * PANEL, layout.depth, ahead + offset, cold * 4 * PANEL
+            product(integer, rows, x, stride, panel, results, False)
 
     # weights = softmax(scores), with the division by their sum left until last
     for r in range(rows):
-        row, visible = scores + r * stride, position + r + 1
-        for i in range(0, length if whole else 0, BLOCK):
-            store(row + 4 * i, as_floats(load(row + 4 * i)) * load(memory.key_scales + 4 * i))
-        factors[r] = 1 / softmax(row, visible, length, heads.scales[layer] * factors[r])
-        if heads.watch[layer, head] >= 0:
-            copy(row, at(heads.watched, heads.watch[layer, head], position + r), length, factors[r])
-        if whole:
+        token, member = divmod(queries.start + r, group)
+        row, visible = scores + r * stride, segment[START] + token + 1
+        if integer:
             for i in range(0, length, BLOCK):
-                store(row + 4 * i, first(load(row + 4 * i) * load(memory.value_scales + 4 * i), visible - i, 0.0))
+                scales = load(locate(pages, cached, i, layout) + 4 * (i % PAGE))
+                store(row + 4 * i, as_floats(load(row + 4 * i)) * scales)
+        factors[r] = 1 / softmax(row, visible, length, heads.scales[layer] * factors[r])
+        if segment[WATCHED]:
+            index = token * heads.queries + head * group + member
+            copy(row, segment[WATCHED] + 4 * index * (segment[START] + segment[COUNT]), length, factors[r])
+        if integer:
+            for i in range(0, length, BLOCK):
+                scales = load(locate(pages, cached, i, layout) + layout.half + 4 * (i % PAGE))
+                store(row + 4 * i, first(load(row + 4 * i) * scales, visible - i, 0.0))
             factors[r] *= to_shorts(row, length, INPUT, row)
 
     # out = weights @ values
-    for start in range(0, width, PANEL):
-        panel, amount = memory.values + 4 * start * memory.capacity // heads.per_word, cold * STEP_BYTES * steps
-        product(whole, rows, scores, stride, panel, steps, other + 4 * start, stride, panel + half, amount)
+    for page in range(0, length, PAGE):
+        values, last = locate(pages, cached, page, layout) + layout.half + layout.scales, page + PAGE >= length
+        ahead = locate(pages, cached, 0 if last else page + PAGE, layout) + (1 + last) * layout.half
+        steps, weights = (min(PAGE, length - page) + integer) // layout.per_word, scores + 4 * page // layout.per_word
+        for start in range(0, width, PANEL):
+            panel = values + 4 * start, layout.row, steps, ahead + 4 * start * steps, cold * 4 * PANEL
+            product(integer, rows, weights, stride, panel, x + 4 * start, page > 0)
     for r in range(rows):
-        for i in range(0, width if whole else 0, BLOCK):
-            store(other + r * stride + 4 * i, as_floats(load(other + r * stride + 4 * i)))
-        copy(other + r * stride, at(out, r, head * width), width, factors[r] * heads.gains[layer, head])
+        token, member = divmod(queries.start + r, group)
+        row = x + r * stride
+        if integer:
+            for i in range(0, width, BLOCK):
+                store(row + 4 * i, as_floats(load(row + 4 * i)))
+        copy(row, at(out, target + token, (head * group + member) * width), width, factors[r])
 
 
 @routine
-def product(
-    whole: bool,
-    rows: int,
-    x: int,
-    x_stride: int,
-    panel: int,
-    steps: int,
-    out: int,
-    stride: int,
-    ahead: int,
-    amount: int,
-) -> None:
-    """Rows times one of the cache's panels, while fetching `amount` bytes from address `ahead`."""
-    rate = (amount + steps - 1) // steps if amount else 0
+def product(integer: bool, rows: int, x: int, stride: int, panel: tuple[int, ...], out: int, add: bool) -> None:
+    """Rows times a panel of the cache: its address, stride and steps, and what to fetch meanwhile at what rate."""
+    weights, step_bytes, steps, ahead, rate = panel
     for step in range(0, steps, RUN):
-        weights, count = panel + step * STEP_BYTES, min(RUN, steps - step)
-        arguments = rows, x + 4 * step, x_stride, weights, count, ahead + step * rate, rate, out, step > 0, stride
-        if whole:
+        right = weights + step * step_bytes, step_bytes, min(RUN, steps - step), ahead + step * rate, rate
+        left, result = (rows, x + 4 * step, stride, 0), (out, stride, add or step > 0)
+        arguments = left + right + result
+        if integer:
             int16_tile(*arguments)
         else:
-            float_tile(*arguments)
+            float32_tile(*arguments)

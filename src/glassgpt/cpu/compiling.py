@@ -22,6 +22,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Kernels allocate nothing, so they can do without reference counts, which threads would fight over.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock, or Numba's, from a thread that it lacks
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 def routine(function: F) -> F:

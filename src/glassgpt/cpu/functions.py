@@ -1,6 +1,6 @@
 """What is done to a row of floats at a time. Plain ints are addresses or counts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,17 @@ from glassgpt.cpu.target import BLOCK
 
 Vector = Any
 
-GELU_TANH, GELU_ERF, RELU = (ACTIVATIONS.index(name) for name in ("gelu_tanh", "gelu_erf", "relu"))
+GELU_TANH, GELU_ERF, SILU = (ACTIVATIONS.index(name) for name in ("gelu_tanh", "gelu_erf", "silu"))
 FLOOR = -60.0  # e^-60 is nothing beside 1, yet keeps products clear of the slow subnormal numbers
+
+
+class Norm(NamedTuple):
+    """One norm of every layer."""
+
+    width: int
+    eps: float
+    centred: bool  # LayerNorm subtracts the mean, and RMSNorm does not
+    weights: np.ndarray  # [layers, (scale, shift), padded width]
 
 
 @routine
@@ -50,23 +59,35 @@ def activate(x: Vector, activation: int) -> Vector:
         t = 1.0 / fma(magnitude(x), 0.2316419, 1.0)
         series = fma(fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.319381530)
         return larger(x, 0.0) - magnitude(x) * series * t * 0.3989422804014327 * exp(x * x * -0.5)
+    if activation == SILU:
+        return x / (1.0 + exp(smaller(0.0 - x, -FLOOR)))
     return larger(x, 0.0)
 
 
 @routine
-def layer_norm(x: np.ndarray, norm: np.ndarray, width: int, eps: float, out: np.ndarray) -> None:
-    """Normalise one row, whose padding past `width` is zero. `norm` holds the scale and the shift."""
-    sums = splat(0.0)
+def apply_norm(source: int, norm: Norm, layer: int, target: int) -> None:
+    """Normalise one row. If it is to be centred, its padding must be zero."""
+    width, sums = norm.width, splat(0.0)
+    if norm.centred:
+        for i in range(0, width, BLOCK):
+            sums = sums + load(source + 4 * i)
+    mean, sums = total(sums) / width, splat(0.0)
     for i in range(0, width, BLOCK):
-        sums = sums + load(at(x, i))
-    mean = total(sums) / width
-    sums = splat(0.0)
-    for i in range(0, width, BLOCK):
-        deviation = first(load(at(x, i)) - mean, width - i, 0.0)
+        deviation = first(load(source + 4 * i) - mean, width - i, 0.0)
         sums = fma(deviation, deviation, sums)
-    factor = 1 / np.sqrt(total(sums) / width + eps)
+    factor = 1 / np.sqrt(total(sums) / width + norm.eps)
     for i in range(0, width, BLOCK):
-        store(at(out, i), fma((load(at(x, i)) - mean) * factor, load(at(norm, 0, i)), load(at(norm, 1, i))))
+        scale, shift = load(at(norm.weights, layer, 0, i)), load(at(norm.weights, layer, 1, i))
+        store(target + 4 * i, fma((load(source + 4 * i) - mean) * factor, scale, shift))
+
+
+@routine
+def rotate(row: int, turn: np.ndarray) -> None:
+    """Turn channels i and i + pairs of a head by the angle whose cosine and sine are turn[:, i]."""
+    x, pairs = floats_at(row), turn.shape[1]
+    for i in range(pairs):
+        a, b, cosine, sine = x[i], x[i + pairs], turn[0, i], turn[1, i]
+        x[i], x[i + pairs] = a * cosine - b * sine, b * cosine + a * sine
 
 
 @routine

@@ -4,27 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassgpt.backend import SHORTLIST
 from glassgpt.cpu.compiling import Kernel, routine
-from glassgpt.cpu.functions import FLOOR, exp
-from glassgpt.cpu.linear import BIAS, GROUP, SCALE, STORE, Matrix, Quantised, linear, multiply, normalise
-from glassgpt.cpu.simd import at, count_bits, fma, lanes_below, larger, largest, load, prefetch, splat, store, total
+from glassgpt.cpu.functions import FLOOR, Norm, exp
+from glassgpt.cpu.linear import GROUP, STORE, Matrix, linear, multiply, normalise
+from glassgpt.cpu.rounding import Quantised
+from glassgpt.cpu.shortlist import Shortlists, make_shortlist
+from glassgpt.cpu.simd import at, count_bits, fma, lanes_below, larger, largest, load, splat, total
 from glassgpt.cpu.target import BLOCK
 from glassgpt.cpu.team import Member, begin, claim, end, share
 
-NOTHING = -1e30  # the logit of a padding column
-SCREENED = 384  # tokens that the 2-bit head passes on; the int8 head's top 64 are nearly always among them
-GROUPS = 1024
 CHUNK, CHUNK_ROWS = 4 * BLOCK, 2 * GROUP  # the logits that scoring holds at a time
 PEAK, SUM, WEIGHTED, ABOVE, MARKED = range(5)  # what it keeps of each chunk
 TILE_FLOATS = GROUP * BLOCK
 
 
-class Head(NamedTuple):
-    width: int
-    eps: float
-    vocabulary: int
-    norm: np.ndarray  # [(scale, shift), width]
+class ReadOut(NamedTuple):
+    size: int  # how many logits a row has
+    norm: Norm
     matrix: Matrix
     screen: Matrix  # a 2-bit copy of an int8 matrix, or else `matrix` itself
     rows: np.ndarray  # with a screen: the int8 weights again, one token's together
@@ -32,83 +28,23 @@ class Head(NamedTuple):
 
 @Kernel
 def project(
-    me: Member,
-    head: Head,
-    x: np.ndarray,
-    normed: np.ndarray,
-    q: Quantised,
-    out: np.ndarray,
-    ids: np.ndarray,
-    counts: np.ndarray,
+    me: Member, head: ReadOut, x: np.ndarray, normed: np.ndarray, q: Quantised, out: np.ndarray, lists: Shortlists
 ) -> None:
-    """out = the logits of x. If `counts` has rows, row r is then cut down to a shortlist of counts[r] `ids`."""
-    begin(me)
-    normalise(me, x, head.norm, head.width, head.eps, normed, head.matrix, 0, q)
-    linear(me, normed[: len(x)], q, head.screen if len(counts) else head.matrix, 0, STORE, out)
-    screened = head.screen.bits != head.matrix.bits
-    while claim(me, len(counts), 2):
+    """out = the logits of x. If `lists` has wishes, each row is then cut down to its shortlist."""
+    if not begin(me):
+        return
+    normalise(me, x, head.norm, 0, normed, head.matrix, q)
+    linear(me, normed[: len(x)], q, head.screen if len(lists.wishes) else head.matrix, 0, STORE, out)
+    while claim(me, len(lists.wishes), 2):
         for r in share(me):
-            threshold = cutoff(out[r], SCREENED if screened else SHORTLIST, me.scratch)
-            counts[r] = keep_from(out[r], threshold, head.vocabulary, ids[r])
-            if screened:
-                rescore(head, q, r, ids[r, : counts[r]], out[r])
+            make_shortlist(out[r], head.size, lists, r, (head.rows, head.matrix.outputs[0], q), me.scratch)
     end(me)
-
-
-@routine
-def cutoff(row: np.ndarray, count: int, peaks: np.ndarray) -> np.float32:
-    """A value that `count` entries reach, and not many more: the count-th largest of the peaks of strided groups."""
-    if len(row) <= GROUPS:
-        return np.float32(NOTHING)
-    for group in range(0, GROUPS, BLOCK):
-        store(at(peaks, group), load(at(row, group)))
-    for i in range(GROUPS, len(row), BLOCK):
-        store(at(peaks, i % GROUPS), larger(load(at(peaks, i % GROUPS)), load(at(row, i))))
-    highest, lowest = splat(-np.inf), splat(-np.inf)
-    for group in range(0, GROUPS, BLOCK):
-        highest, lowest = larger(highest, load(at(peaks, group))), larger(lowest, 0.0 - load(at(peaks, group)))
-    low, high = -largest(lowest), largest(highest)
-    for _ in range(12):
-        middle, reached = np.float32((low + high) / 2), GROUPS
-        for group in range(0, GROUPS, BLOCK):
-            reached -= count_bits(lanes_below(load(at(peaks, group)), middle))
-        low, high = (middle, high) if reached >= count else (low, middle)
-    return low
-
-
-@routine
-def keep_from(row: np.ndarray, threshold: np.float32, size: int, ids: np.ndarray) -> int:
-    """Move the entries that reach the threshold to the front, note their ids, and return how many there are."""
-    count = 0
-    for i in range(0, size, BLOCK):
-        lanes = ~lanes_below(load(at(row, i)), threshold)
-        while lanes:
-            token = i + count_bits(~lanes & (lanes - 1))
-            lanes &= lanes - 1
-            if token < size:
-                ids[count], row[count] = token, row[token]
-                count += 1
-    return count
-
-
-@routine
-def rescore(head: Head, q: Quantised, r: int, ids: np.ndarray, out: np.ndarray) -> None:
-    """The logits of a few tokens, to the bit as the whole int8 head gives them."""
-    depth, outputs, inputs = head.rows.shape[1], head.matrix.outputs[0], q.values[r]
-    for i in range(-8, len(ids)):
-        for line in range(0, depth if i + 8 < len(ids) else 0, 64):
-            prefetch(at(head.rows, ids[i + 8], line))
-        if i >= 0:
-            weights, product = head.rows[ids[i]], np.int32(0)
-            for k in range(depth):
-                product = np.int32(product + np.int32(weights[k]) * np.int32(inputs[k]))
-            out[i] = np.float32(product) * outputs[SCALE, ids[i]] * q.scales[r] + q.offsets[r] + outputs[BIAS, ids[i]]
 
 
 @Kernel
 def score(
     me: Member,
-    head: Head,
+    head: ReadOut,
     x: np.ndarray,
     normed: np.ndarray,
     q: Quantised,
@@ -118,14 +54,15 @@ def score(
     parts: np.ndarray,
 ) -> None:
     """chosen = the targets' logits; parts[chunk, row] = the statistics of one chunk of the vocabulary."""
-    begin(me)
-    normalise(me, x, head.norm, head.width, head.eps, normed, head.matrix, 0, q)
+    if not begin(me):
+        return
+    normalise(me, x, head.norm, 0, normed, head.matrix, q)
     logits, blocks = me.scratch[TILE_FLOATS:], head.matrix.blocks.shape[1]
     while claim(me, len(x), 2):
         for r in share(me):
             multiply(normed, q, r, r + 1, head.matrix, 0, targets[r] // BLOCK, STORE, at(logits, 0), 0, me.scratch)
             chosen[r] = logits[targets[r] % BLOCK]
-    while claim(me, len(parts), 12):
+    while claim(me, len(parts), 6):
         for chunk in share(me):
             offset = chunk * CHUNK
             width = min(CHUNK, blocks * BLOCK - offset)

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from glassgpt.cpu.target import BLOCK, X86
+from glassgpt.cpu.target import ARM, BLOCK, X86
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
@@ -142,6 +142,11 @@ def shorts_at(b: Value, address: Value) -> Value:
     return b.inttoptr(address, I16.as_pointer())
 
 
+@primitive(types.CPointer(types.int64), types.int64)
+def addresses_at(b: Value, address: Value) -> Value:
+    return b.inttoptr(address, I64.as_pointer())
+
+
 ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest whole number in its low bits
 
 
@@ -206,6 +211,12 @@ def first(b: Value, v: Value, count: Value, rest: Value) -> Value:
     return b.select(b.icmp_signed("<", INTS(list(range(BLOCK))), broadcast(b, count, BLOCK)), v, rest)
 
 
+@primitive(Vector, Vector, Vector, Vector)
+def where_above(b: Value, v: Value, limit: Value, values: Value) -> Value:
+    """`values` in the lanes where v > limit, and 0 in the others."""
+    return b.select(b.fcmp_ordered(">", v, limit), values, FLOATS(None))
+
+
 @primitive(types.int64, Vector, Vector)
 def lanes_below(b: Value, v: Value, limit: Value) -> Value:
     """One bit for each lane, set where v < limit."""
@@ -265,6 +276,8 @@ def peek(b: Value, address: Value) -> Value:
 def pause(b: Value) -> None:
     if X86:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    elif ARM:  # its `yield` does nothing on most cores; this barrier takes about as long as x86's pause
+        call(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @primitive(types.none)

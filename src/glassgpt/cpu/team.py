@@ -6,12 +6,9 @@ has not arrived, and the caller alone can finish the job. Numba's own pools are 
 installed, they abort when two threads call at once, die after a fork, or change PyTorch's thread count.
 """
 
-import math
 import os
 import threading
 import weakref
-from contextlib import suppress
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -19,9 +16,9 @@ import numpy as np
 
 from glassgpt.cpu.compiling import Kernel, routine
 from glassgpt.cpu.memory import allocate
-from glassgpt.cpu.simd import at, increment, pause, peek, yield_cpu
+from glassgpt.cpu.simd import at, increment, pause, peek, prefetch, yield_cpu
 
-TAKEN, DONE, JOB = 0, 16, 32  # a job's counters, on separate cache lines
+TAKEN, DONE, BEGUN, JOB = 0, 16, 32, 33  # a job's counters; the busy ones have their own cache lines
 # A member's state. STAGE is the number of the stage's first piece; FROM and TO bound the items in hand.
 STAGE, TICKET, WORKING, FROM, TO, LEADER = range(6)
 LINGER = 2000  # about a millisecond, in which the next job usually comes; waking a sleeper takes far longer
@@ -32,34 +29,60 @@ class Member(NamedTuple):
 
     size: int
     counters: np.ndarray
-    bell: np.ndarray  # counts the jobs that have started
+    latest_job: np.ndarray  # [1]: the number of the last job to begin
     state: np.ndarray
     scratch: np.ndarray  # this thread's own float32 memory
 
 
 @routine
-def begin(me: Member) -> None:
+def begin(me: Member) -> bool:
+    """Whether to do the job. None starts before its caller is in compiled code, where Ctrl-C cannot cut it short."""
     me.state[STAGE], me.state[TICKET], me.state[WORKING] = 0, -1, 0
     if me.state[LEADER]:
-        me.bell[0] = me.counters[JOB]
+        me.latest_job[0] = me.counters[JOB]
+        increment(at(me.counters, BEGUN))
+    for _ in range(LINGER):
+        if peek(at(me.counters, BEGUN)):
+            return True
+        yield_cpu()
+    return False
 
 
 @routine
-def claim(me: Member, count: int, pieces_each: int) -> bool:
+def claim(me: Member, count: int, rounds: int) -> bool:
     """Take my next share of a stage's `count` items, if any is left. Call it until it returns False."""
-    state, pieces = me.state, min(count, me.size * pieces_each)
+    found = take(me, count, rounds)
+    if found:
+        wait_for_stage(me, 0, 0)
+    return found
+
+
+@routine
+def take(me: Member, count: int, rounds: int) -> bool:
+    """`claim`, without waiting for the stage to open.
+
+    Each round has a piece for every thread, half as large as in the round before, so that a slow core holds up the
+    others for a small piece at most.
+    """
+    state, size = me.state, me.size
     if state[WORKING]:
         increment(at(me.counters, DONE))
         state[WORKING] = 0
+    while rounds > 1 and count < size << (rounds - 1):
+        rounds -= 1
+    pieces = min(count, size * rounds)
     if state[TICKET] < 0:
         state[TICKET] = increment(at(me.counters, TAKEN))
     piece = state[TICKET] - state[STAGE]
     if piece >= pieces:  # keep the ticket for the stage that it belongs to
         state[STAGE] += pieces
         return False
-    wait_for_stage(me)
     state[TICKET], state[WORKING] = -1, 1
-    state[FROM], state[TO] = count * piece // pieces, count * (piece + 1) // pieces
+    for edge in range(2):
+        turn, place = divmod(piece + edge, min(size, count))
+        parts = min(size, count) << (rounds - 1)  # of the last round's size
+        left = (parts >> turn) - place * max(1, 1 << rounds >> (turn + 2)) if turn < rounds else 0
+        state[FROM + edge] = count - count * left // parts
     return True
 
 
@@ -69,11 +92,16 @@ def share(me: Member) -> range:
 
 
 @routine
-def wait_for_stage(me: Member) -> None:
-    spins = 0
+def wait_for_stage(me: Member, ahead: int, amount: int) -> None:
+    """Meanwhile, fetch up to `amount` bytes from address `ahead`."""
+    spins, stop = 0, ahead + amount
     while peek(at(me.counters, DONE)) < me.state[STAGE]:
         spins += 1
-        if spins < 2000:
+        if ahead < stop:
+            for line in range(0, 1024, 64):
+                prefetch(ahead + line)
+            ahead += 1024
+        elif spins < 2000:
             pause()
         else:  # the thread that we wait for may need this CPU
             yield_cpu()
@@ -81,10 +109,10 @@ def wait_for_stage(me: Member) -> None:
 
 @routine
 def end(me: Member) -> None:
-    wait_for_stage(me)
+    wait_for_stage(me, 0, 0)
     if not me.state[LEADER]:
         for _ in range(LINGER):
-            if peek(at(me.bell, 0)) > me.counters[JOB]:
+            if peek(at(me.latest_job, 0)) > me.counters[JOB]:
                 break
             yield_cpu()
 
@@ -92,7 +120,7 @@ def end(me: Member) -> None:
 class Team:
     def __init__(self, size: int, scratch_floats: int) -> None:
         self.size, self._scratch_floats = size, scratch_floats
-        self._bell = np.zeros(16, np.int64)
+        self._latest_job = np.zeros(16, np.int64)
         self._leader = self._equipment(leader=True)
         self._inboxes: list[SimpleQueue[Any]] = []
         self._process = 0
@@ -100,30 +128,28 @@ class Team:
     def run(self, kernel: Kernel, *arguments: Any, alone: bool = False) -> None:
         """Call kernel(member, *arguments) on every thread, or on this one `alone`."""
         counters = np.zeros(JOB + 1, np.int64)  # new for each job, so that a latecomer finds its own job finished
-        counters[JOB] = self._bell[0] + 1
+        counters[JOB] = self._latest_job[0] + 1
         me = Member(1 if alone else self.size, counters, *self._leader)
         function = kernel.compiled_for((me, *arguments))
-        if not alone and self._process != os.getpid():  # threads do not survive a fork
-            self._start()
-        try:
-            for inbox in () if alone else self._inboxes:
+        if not alone:
+            if self._process != os.getpid():  # threads do not survive a fork
+                self._start()
+            for inbox in self._inboxes:
                 inbox.put((function, self.size, counters, arguments))
-            function(me, *arguments)
-        except KeyboardInterrupt:  # see the job through, or the others would still be writing when the next begins
-            function(me, *arguments)
-            raise
+        function(me, *arguments)
 
     def _equipment(self, leader: bool) -> tuple[np.ndarray, ...]:
         state = allocate(16, np.int64)
         state[LEADER] = leader
-        return self._bell, state, allocate(self._scratch_floats, np.float32)
+        return self._latest_job, state, allocate(self._scratch_floats, np.float32)
 
     def _start(self) -> None:
-        self._process, self._inboxes = os.getpid(), [SimpleQueue() for _ in range(self.size - 1)]
+        self._inboxes = [SimpleQueue() for _ in range(self.size - 1)]
         for inbox in self._inboxes:
+            weakref.finalize(self, inbox.put, None)
             equipment = self._equipment(leader=False)
             threading.Thread(target=_serve, args=(inbox, equipment), name="glassgpt-cpu", daemon=True).start()
-            weakref.finalize(self, inbox.put, None)
+        self._process = os.getpid()
 
 
 def _serve(inbox: SimpleQueue[Any], equipment: tuple[np.ndarray, ...]) -> None:
@@ -132,17 +158,3 @@ def _serve(inbox: SimpleQueue[Any], equipment: tuple[np.ndarray, ...]) -> None:
         if inbox.empty():  # otherwise this job is already over
             function(Member(size, counters, *equipment), *arguments)
         del job, arguments  # an idle thread must not keep large results alive
-
-
-def usable_cpus() -> int:
-    """The CPUs that this process may run on, or its container's quota if that is less."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):
-            quota, period = (int(word) for file in files for word in (CGROUP / file).read_text().split())
-            if quota > 0:
-                return min(count, math.ceil(quota / period))
-    return count
-
-
-CGROUP = Path("/sys/fs/cgroup")

@@ -2,63 +2,80 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from glassgpt.backend import Floats
+from glassgpt import config as described
+from glassgpt.backend import Floats, Ids
 from glassgpt.checkpoint import Checkpoint
-from glassgpt.config import ACTIVATIONS, ModelConfig
-from glassgpt.cpu.forward import Blocks, Embeddings
-from glassgpt.cpu.head import NOTHING, Head
+from glassgpt.config import ACTIVATIONS, POSITION_TABLE, TOKEN_TABLE, ModelConfig, Projection, in_block
+from glassgpt.cpu.forward import Blocks
+from glassgpt.cpu.functions import Norm
+from glassgpt.cpu.head import ReadOut
 from glassgpt.cpu.linear import BIAS, SCALE, Matrix
+from glassgpt.cpu.shortlist import NOTHING
 from glassgpt.cpu.target import BLOCK, PANEL, padded
+from glassgpt.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT2, INT8
 
-# The tensors that make up each matrix of a block.
-PARTS = {
-    "qkv": ("attn.W_query", "attn.W_key", "attn.W_value"),
-    "out_proj": ("attn.out_proj",),
-    "widen": ("ff.layers.0",),
-    "narrow": ("ff.layers.2",),
-}
+FLOAT_TYPES: dict[int, DTypeLike] = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
+BITS = {FLOAT32: 32, BFLOAT16: 16, FLOAT16: 16, INT8: 8, INT2: 2}
 SCREEN_FROM = 8192  # a smaller vocabulary is not worth screening
+
+
+class Embeddings(NamedTuple):
+    tokens: np.ndarray  # [vocabulary / n, width, n]: n is 1, or PANEL where a tied head's panels serve as the table
+    scale: np.ndarray  # [1] for a table of int16s, else empty
+    positions: np.ndarray  # empty for rotary positions
+
+    def look_up(self, ids: Ids, positions: Ids, out: Floats) -> None:
+        panels, columns = np.divmod(ids, self.tokens.shape[2])
+        out[...] = self.tokens[panels, : out.shape[1], columns]
+        if len(self.scale):
+            out *= self.scale
+        if len(self.positions):
+            out += self.positions[positions]
 
 
 class Weights:
     """Views of a buffer. With no buffer, this only works out the size."""
 
-    def __init__(self, config: ModelConfig, bits: int, buffer: np.ndarray | None = None) -> None:
-        self.size, self._buffer = 0, buffer
-        layers, width, vocabulary, eps = config.n_layers, config.emb_dim, config.vocab_size, float(config.norm_eps)
-        norm1, norm2 = self._array((layers, 2, padded(width))), self._array((layers, 2, padded(width)))
-        qkv = self._matrix(bits, layers, width, 3 * config.attention_dim)
-        out_proj = self._matrix(bits, layers, config.attention_dim, width)
-        widen = self._matrix(bits, layers, width, config.hidden_dim)
-        narrow = self._matrix(bits, layers, config.hidden_dim, width)
+    def __init__(self, config: ModelConfig, kind: int, buffer: np.ndarray | None = None) -> None:
+        self.size, self.config, self.kind, self.rounded, self._buffer = 0, config, kind, kind == INT8, buffer
+        layers, width, outputs = config.n_layers, config.emb_dim, config.output_size
+        norms = [self._norm(layers, width, config.norm == "layer") for _ in range(2)]
+        self.qk_norms = [self._norm(layers * config.qk_norm, config.head_dim, False) for _ in range(2)]
+        self.norms = dict(zip(config.norms, norms + self.qk_norms, strict=False))
+        matrices = [self._matrix(kind, layers, role, matrix) for role, matrix in config.matrices.items()]
+        self.blocks = Blocks(ACTIVATIONS.index(config.activation), config.parallel_residual, *norms, *matrices)  # type: ignore[call-arg]
 
-        norm, screened = self._array((2, padded(width))), bits == 8 and vocabulary >= SCREEN_FROM
-        screen = self._matrix(2, 1, width, vocabulary, head=True) if screened else None
-        rows = self._array((vocabulary * screened, padded(width)), np.int8)
-        matrix = self._matrix(bits, 1, width, vocabulary, head=True)
-        self.head = Head(width, eps, vocabulary, norm, matrix, screen or matrix, rows)
+        norm, screened = self._norm(1, width, config.norm == "layer"), self.rounded and outputs >= SCREEN_FROM
+        screen = self._matrix(INT2, 1, "head", config.head) if screened else None
+        rows = self._array((outputs * screened, padded(width)), np.int8)
+        # What a draft model does not read comes last, where its pages need never be loaded.
+        matrix = self._matrix(kind, 1, "head", config.head)
+        self.head = ReadOut(outputs, norm, matrix, screen or matrix, rows)
 
-        # The embeddings come last, away from the pages that a draft model touches: it borrows the float32 ones.
-        scale, positions = self._array((int(bits == 8),)), self._array((config.context_length, padded(width)))
-        if bits == 32 and config.tie_weights:
-            embeddings = Embeddings(PANEL, scale, matrix.blocks.reshape(-1, 4 * PANEL * padded(width)), positions)
+        scale = self._array((int(self.rounded),))
+        positions = self._array((config.context_length * (config.positions == "learned"), width))
+        if config.tie_weights and not self.rounded:
+            table = matrix.blocks.view(FLOAT_TYPES[kind]).reshape(-1, padded(width), PANEL)
         else:
-            table = self._array((vocabulary, (2 if bits == 8 else 4) * padded(width)), np.uint8)
-            embeddings = Embeddings(1, scale, table, positions)
-        activation = ACTIVATIONS.index(config.activation)
-        self.blocks = Blocks(embeddings, width, eps, activation, norm1, qkv, out_proj, norm2, widen, narrow)
+            table = self._array((config.vocab_size, width, 1), FLOAT_TYPES.get(kind, np.int16))
+        self.embeddings = Embeddings(table, scale, positions)
 
-    def _matrix(self, bits: int, layers: int, inputs: int, outputs: int, head: bool = False) -> Matrix:
-        inputs, outputs = padded(inputs), padded(outputs)
-        blocks = self._array((layers, outputs // BLOCK, inputs * BLOCK * bits // 8), np.uint8)
-        for_outputs, for_inputs = (1, 0) if bits == 32 else (3, 3 + head)  # float32 needs only the bias
-        return Matrix(
-            bits, blocks, self._array((layers, for_outputs, outputs)), self._array((layers, for_inputs, inputs))
-        )
+    def _norm(self, layers: int, width: int, centred: bool) -> Norm:
+        return Norm(int(width), self.config.norm_eps, centred, self._array((layers, 2, padded(width))))
+
+    def _matrix(self, kind: int, layers: int, role: str, matrix: Projection) -> Matrix:
+        gated = role == "widen" and self.config.gated
+        inputs, outputs = padded(matrix.inputs), padded(matrix.outputs // (1 + gated)) * (1 + gated)
+        blocks = self._array((layers, outputs // BLOCK, inputs * BLOCK * BITS[kind] // 8), np.uint8)
+        for_outputs, for_inputs = (3, 3 + (role == "head")) if kind >= INT8 else (1, 0)  # floats need only the bias
+        extras = self._array((layers, for_outputs, outputs)), self._array((layers, for_inputs, inputs))
+        return Matrix(kind, gated, blocks, *extras)
 
     def _array(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> np.ndarray:
         start, size = self.size, math.prod(shape) * np.dtype(dtype).itemsize
@@ -68,51 +85,63 @@ class Weights:
         return self._buffer[start : start + size].view(dtype).reshape(shape)
 
 
-# Fills one layer of a matrix from its name, weight [out, in] and bias.
-Packer = Callable[[Matrix, str, int, Floats, Floats], None]
+# Fills one layer of a matrix from its role, weight [out, in] and bias.
+Packer = Callable[[Matrix, str, int, np.ndarray, Floats], None]
 
 
 def fill(weights: Weights, checkpoint: Checkpoint, pack: Packer) -> Iterator[int]:
     """Copy a checkpoint in, one matrix at a time, yielding how many weights each had."""
-    config, width = checkpoint.config, checkpoint.config.emb_dim
+    config = checkpoint.config
 
-    def fill_norm(target: np.ndarray, name: str) -> None:
-        target[:, :width] = checkpoint.array(f"{name}.scale"), checkpoint.array_or_zeros(f"{name}.shift", width)
+    def fill_norm(target: np.ndarray, name: str, norm: described.Norm) -> None:
+        shift = checkpoint.array_or_zeros(f"{name}.shift", norm.width)
+        target[:, : norm.width] = checkpoint.array(f"{name}.scale"), shift
 
     for layer in range(config.n_layers):
-        prefix = f"trf_blocks.{layer}"
-        fill_norm(weights.blocks.norm1[layer], f"{prefix}.norm1")
-        fill_norm(weights.blocks.norm2[layer], f"{prefix}.norm2")
-        for name, parts in PARTS.items():
-            weight = np.concatenate([checkpoint.array(f"{prefix}.{part}.weight") for part in parts])
-            bias = [checkpoint.array_or_zeros(f"{prefix}.{part}.bias", len(weight) // len(parts)) for part in parts]
-            pack(getattr(weights.blocks, name), name, layer, weight, np.concatenate(bias))
+        for role, norm in config.norms.items():
+            fill_norm(weights.norms[role].weights[layer], in_block(layer, norm.name), norm)
+        for role, projection in config.matrices.items():
+            matrix, parts = getattr(weights.blocks, role), {in_block(layer, k): n for k, n in projection.parts.items()}
+            join = _interleave if matrix.gated else np.concatenate
+            weight = join([checkpoint.array(f"{part}.weight") for part in parts])
+            pack(
+                matrix, role, layer, weight, join([checkpoint.array_or_zeros(f"{k}.bias", n) for k, n in parts.items()])
+            )
             yield weight.size
-    fill_norm(weights.head.norm, "final_norm")
-    table = weights.blocks.embeddings
-    table.positions[:, :width] = checkpoint.array("pos_emb.weight")
-    weight = checkpoint.array("tok_emb.weight")
+    fill_norm(weights.head.norm.weights[0], config.final_norm.name, config.final_norm)
+
+    table, weight = weights.embeddings, checkpoint.array(TOKEN_TABLE)
+    if len(table.positions):
+        table.positions[...] = checkpoint.array(POSITION_TABLE)
     if len(table.scale):
         table.scale[0] = max(weight.max(), -weight.min(), 1e-30) / 32767
-        for target, row in zip(table.tokens.view(np.int16), weight, strict=True):
-            target[:width] = np.rint(row / table.scale[0])
-    elif table.together == 1:
-        table.tokens.view(np.float32)[:, :width] = weight
+        for start in range(0, len(weight), 1024):
+            table.tokens[start : start + 1024, :, 0] = np.rint(weight[start : start + 1024] / table.scale[0])
+    elif not config.tie_weights:
+        table.tokens[..., 0] = weight
     if not config.tie_weights:
-        weight = checkpoint.array("out_head.weight")
-    pack(weights.head.matrix, "head", 0, weight, checkpoint.array_or_zeros("out_head.bias", config.vocab_size))
+        weight = checkpoint.array(config.head_weight)
+    [(name, outputs)] = config.head.parts.items()
+    pack(weights.head.matrix, "head", 0, weight, checkpoint.array_or_zeros(f"{name}.bias", outputs))
     for matrix in weights.head.matrix, weights.head.screen:
-        matrix.outputs[0, :SCALE, config.vocab_size :] = NOTHING
+        matrix.outputs[0, :SCALE, outputs:] = NOTHING
     yield weight.size
 
 
-def pack_floats(matrix: Matrix, _: str, layer: int, weight: Floats, bias: Floats) -> None:
-    lay_out(weight, matrix.blocks[layer], np.float32)
+def _interleave(parts: list[np.ndarray]) -> np.ndarray:
+    """BLOCK rows of each part in turn."""
+    rows, *rest = parts[0].shape
+    blocks = [np.pad(part, [(0, -rows % BLOCK)] + [(0, 0)] * len(rest)).reshape(-1, BLOCK, *rest) for part in parts]
+    return np.stack(blocks, axis=1).reshape(-1, *rest)
+
+
+def pack_floats(matrix: Matrix, _: str, layer: int, weight: np.ndarray, bias: Floats) -> None:
+    lay_out(weight, matrix.blocks[layer], FLOAT_TYPES[matrix.kind])
     matrix.outputs[layer, BIAS, : len(bias)] = bias
 
 
 def lay_out(words: np.ndarray, blocks: np.ndarray, dtype: DTypeLike) -> None:
-    """Write 32-bit words [outputs, steps] as the panels that tile.py describes."""
+    """Write [outputs, steps] as the panels that tile.py describes."""
     panels = blocks.view(dtype).reshape(len(blocks) * BLOCK // PANEL, -1, PANEL)
     for start in range(0, len(words), PANEL):
         columns = words[start : start + PANEL].T
