@@ -11,3 +11,4 @@ class Flag:
     help: str
     kind: Any = None  # the flag's type, where a command line cannot give all that Python can
     group: str | None = None  # a heading in --help
+    names: tuple[str, ...] = ()  # such as ("--out", "-o"), where the argument's own name will not do

@@ -28,8 +28,8 @@ MAX_TOTAL = 1 << 28  # in all the values of one run
 MAX_SECONDS = 2.0  # of the thread's own CPU time, so that a busy machine changes nothing
 
 # What chat templates use. Those left out, such as center and format, take a width and allocate it.
-FILTERS = """abs capitalize count d default dictsort first float indent int items join last length list lower map max min
-    reject rejectattr replace reverse safe select selectattr sort string title tojson trim unique upper""".split()  # noqa: SIM905
+FILTERS = """abs capitalize count d default dictsort first float indent int items join last length list lower map max
+    min reject rejectattr replace reverse safe select selectattr sort string title tojson trim unique upper""".split()  # noqa: SIM905
 METHODS = """capitalize count endswith find get index isalpha isdigit isspace items join keys lower lstrip partition
     removeprefix removesuffix replace rfind rpartition rsplit rstrip split splitlines startswith strip title upper
     values""".split()  # noqa: SIM905

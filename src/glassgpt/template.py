@@ -1,4 +1,4 @@
-"""How a conversation or an instruction is worded, the same in fine-tuning and in use. A model keeps its own template."""
+"""How a conversation or an instruction is worded, the same in fine-tuning and in use."""
 
 import json
 import re
@@ -15,6 +15,7 @@ Turns = list[dict[str, str]]  # messages that have been checked
 
 ROLES = ("system", "developer", "user", "assistant")
 MAX_MESSAGES = 10_000
+EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 # The answer follows the last line at once, and ends with end-of-text.
 DEFAULT_TEMPLATE: dict[str, str] = {
@@ -85,8 +86,7 @@ def is_chat(prompt: Any) -> bool:
 def check_messages(messages: Any) -> Turns:
     """Messages as OpenAI's API has them, reduced to a role and a text each."""
     if not is_chat(messages):
-        example = '[{"role": "user", "content": "Hello"}]'
-        raise GlassGPTError(f"messages must be a list such as {example}, not {reprlib.repr(messages)}")
+        raise GlassGPTError(f"messages must be a list such as {EXAMPLE}, not {reprlib.repr(messages)}")
     if len(messages) > MAX_MESSAGES:
         raise GlassGPTError(f"a conversation may have {MAX_MESSAGES:,} messages, not {len(messages):,}")
     return [_check_message(message, f"message {number}") for number, message in enumerate(messages, 1)]

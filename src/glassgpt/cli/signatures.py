@@ -22,11 +22,12 @@ class FlagsOf:
     """Annotates a command's parameter that stands for many flags, and gets their values as a dict.
 
     They are the arguments of a function or a dataclass that are marked with a `Flag`, or those of them in `names`.
+    `defaults` replace their own.
     """
 
-    def __init__(self, source: Callable[..., Any], *names: str, group: str | None = None) -> None:
+    def __init__(self, source: Callable[..., Any], *names: str, group: str | None = None, **defaults: Any) -> None:
         self.parameters = [
-            _as_option(parameter, flag, group)
+            _as_option(parameter.replace(default=defaults.get(parameter.name, parameter.default)), flag, group)
             for parameter in signature(source).parameters.values()
             if (flag := _marker(parameter, Flag)) and (not names or parameter.name in names)
         ]
@@ -97,7 +98,7 @@ def _as_option(parameter: Parameter, flag: Flag, group: str | None) -> Parameter
     name = "--" + parameter.name.rstrip("_").replace("_", "-")
     if parameter.default is True:
         name += f"/--no-{name[2:]}"
-    option = Option(name, help=flag.help, rich_help_panel=flag.group or group)
+    option = Option(*(flag.names or [name]), help=flag.help, rich_help_panel=flag.group or group)
     return parameter.replace(annotation=Annotated[kind, option])
 
 
