@@ -10,13 +10,13 @@ from glassgpt.cpu import store
 from glassgpt.cpu.attention import COPIED, SOURCE
 from glassgpt.cpu.cache import SLOTS
 from glassgpt.cpu.calibration import Calibration, as_language_model, measure_inputs
-from glassgpt.cpu.cores import default_threads
 from glassgpt.cpu.engine import Engine, Workspace
 from glassgpt.cpu.logits import CpuLogits, OutputLayer
 from glassgpt.cpu.preparing import exact_weights, int8_weights
 from glassgpt.cpu.target import padded
 from glassgpt.cpu.tile import INT8
 from glassgpt.cpu.weights import Weights
+from glassgpt.threads import default_threads
 
 DRAFT_FROM = 12 * 10**6  # parameters. Fewer stay in the processor's cache, and are as fast as a draft
 PATIENCE = 1000  # steps before an int8 copy that cannot be kept for next time is worth making

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from glassgpt.cpu import cores
+from glassgpt import threads
 
 CPU = "devices/system/cpu/cpu"
 PAIRS = {f"{CPU}{n}/topology/thread_siblings_list": f"{n // 2 * 2}-{n // 2 * 2 + 1}" for n in range(8)}
@@ -25,13 +25,13 @@ PAIRS = {f"{CPU}{n}/topology/thread_siblings_list": f"{n // 2 * 2}-{n // 2 * 2 +
     ],
 )
 def test_linux(files, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(cores, "SYS", tmp_path)
+    monkeypatch.setattr(threads, "SYS", tmp_path)
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cores.default_threads() == expected
+    assert threads.default_threads() == expected
 
 
 @pytest.mark.parametrize(("physical", "logical", "expected"), [(8, 16, 8), (8, 8, 8), (14, 20, 6)])
@@ -39,4 +39,4 @@ def test_windows(physical, logical, expected, monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: physical)
     monkeypatch.setattr(os, "cpu_count", lambda: logical)
-    assert cores.default_threads() == expected
+    assert threads.default_threads() == expected
