@@ -2,51 +2,61 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import pairwise
+from itertools import islice
 
-from tokenizers import pre_tokenizers
-
-from glassgpt.tokenizer import Tokenizer
+from glassgpt.tokenizer import Located, Tokenizer, check_unicode
 
 PIECE = 1 << 16  # characters
+REACH = 256  # characters: more than any token, added token or splitting rule looks across
+TRIES = 32
 
-# GPT-2 splits text by a pattern before it merges. That pattern never looks back, and always splits where white space
-# begins and between a letter or digit and punctuation, which serves scripts without spaces.
-_BETWEEN_WORDS = re.compile(r'(?<=\S)(?=[ \t\n])|(?<=[^\W_])(?=[,.;"，。、])')
+# Where tokenizers usually split before they merge: where white space begins, and between a word and punctuation.
+_BETWEEN_WORDS = re.compile(r"(?<=\S)(?=\s)|(?<=\w)(?=[^\w\s])")
 
 
-def split_text(chunks: Iterable[str], tokenizer: Tokenizer, size: int = PIECE) -> Iterator[str]:
-    """Cut a text, given in any chunks, into pieces of `size` characters or a few more that can be encoded apart.
+def split_text(chunks: Iterable[str], tokenizer: Tokenizer, size: int = PIECE, escaped: bool = False) -> Iterator[str]:
+    """Cut a text, given in any chunks, into pieces of about `size` characters that can be encoded apart.
 
-    A text stays whole for a tokenizer with no place known to be safe.
+    Each piece after the first must be encoded with `follows=True`. No rule suits every tokenizer, so each cut is tried.
     """
-    held: list[str] = []
-    length = 0
+    held, wanted, follows = "", size, False
     for chunk in chunks:
-        start = 0
-        while length + len(chunk) - start > size and (cuts := _safe_cuts(tokenizer)):
-            if not (cut := cuts.search(chunk, start + max(1, size - length))):
-                break
-            yield "".join([*held, chunk[start : cut.start()]])
-            held, length, start = [], 0, cut.start()
-        held.append(chunk[start:])
-        length += len(chunk) - start
-    if length:
-        yield "".join(held)
+        for start in range(0, len(chunk), PIECE):
+            held += chunk[start : start + PIECE]
+            while len(held) > wanted + 2 * REACH:
+                if cut := _find_cut(held[: wanted + 2 * REACH], wanted, tokenizer, follows, escaped):
+                    yield held[:cut]
+                    held, wanted, follows = held[cut:], size, True
+                else:
+                    wanted *= 2
+    if held:
+        yield held
 
 
-@lru_cache(maxsize=4)
-def _safe_cuts(tokenizer: Tokenizer) -> re.Pattern[str] | None:
-    inner, splitter = tokenizer.inner, tokenizer.inner.pre_tokenizer
-    added = inner.get_added_tokens_decoder().values()
-    if inner.normalizer or any(token.lstrip or token.rstrip or token.single_word for token in added):
-        return None
-    specials = {token.content for token in added}
-    if isinstance(splitter, pre_tokenizers.ByteLevel) and splitter.use_regex and not splitter.add_prefix_space:
-        return None if any(map(_BETWEEN_WORDS.search, specials)) else _BETWEEN_WORDS
-    if splitter is None and all(len(token) == 1 for token in inner.get_vocab().keys() - specials):
-        # One token a character: anywhere but inside a special token.
-        pairs = {pair for token in specials for pair in pairwise(map(re.escape, token))}
-        return re.compile("".join(f"(?!(?<={left}){right})" for left, right in pairs) + "(?=.)", re.DOTALL)
-    return None
+def encode_pieces(chunks: Iterable[str], tokenizer: Tokenizer, escaped: bool = False) -> Iterator[list[int]]:
+    """A text's ids a piece at a time, because the library takes over 100 bytes of memory for each character."""
+    for number, piece in enumerate(split_text(map(check_unicode, chunks), tokenizer, escaped=escaped)):
+        yield tokenizer.encode(piece, number > 0, escaped)
+
+
+def locate_pieces(chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Located]:
+    """The same, with each token's place in its piece."""
+    for number, piece in enumerate(split_text(map(check_unicode, chunks), tokenizer)):
+        yield tokenizer.locate(piece, number > 0)
+
+
+def _find_cut(text: str, least: int, tokenizer: Tokenizer, follows: bool, escaped: bool) -> int | None:
+    """A place from `least` to REACH characters later at which cutting changes no id."""
+
+    def is_safe(start: int, cut: int) -> bool:
+        parts, later = [text[start:], text[start:cut], text[cut:]], follows or start > 0
+        whole, before, after = tokenizer.encode_batch(parts, [later, later, True], escaped)
+        return before + after == whole
+
+    if re.search("[\ud800-\udfff]", text):  # not Unicode: cut it off, for whoever encodes the piece to refuse
+        return len(text)
+    breaks = [match.start() for match in islice(_BETWEEN_WORDS.finditer(text, least, least + REACH), TRIES)]
+    if cut := next((cut for cut in breaks if is_safe(max(0, cut - REACH), cut)), None):
+        return cut
+    # Inside a long word or number, tokens can depend on where it began, so only the whole piece will tell.
+    return next((cut for cut in range(least, least + TRIES) if is_safe(0, cut)), None)

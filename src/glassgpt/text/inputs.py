@@ -1,0 +1,166 @@
+"""A file, a pipe or Python's own rows, as texts or records. Every command reads through here."""
+
+import math
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, Any
+
+from glassgpt.errors import GlassGPTError, check_choice, require, warn
+from glassgpt.files import PathLike
+from glassgpt.flags import Flag
+from glassgpt.text.formats import FORMATS, named_format, opening_format
+from glassgpt.text.json_rows import JsonReader
+from glassgpt.text.reading import name_of, read_chunks, split_lines
+from glassgpt.text.records import Record
+from glassgpt.text.tables import fold, read_table
+
+Source = PathLike | Iterable[Any]  # a path, "-" for standard input, or rows: dicts, strings or a data frame
+
+TEXT_FIELDS = ("text", "sentence")
+CONTEXT_FIELDS = ("context", "ctx", "prompt", "prefix", "instruction", "input", "system", "messages", "passage")
+HEAD = 1 << 14  # characters that show a file's format
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read an input."""
+
+    field: Annotated[str | None, Flag("The field of each row that holds the text.")] = None
+    lines: Annotated[bool, Flag("Each line is a text of its own.")] = False
+    read_as: Annotated[
+        str | None, Flag("text, json, csv, tsv or parquet; or for a table, quoted or unquoted.  [default: by name]")
+    ] = None
+    encoding: Annotated[str, Flag("The encoding of input that has no byte-order mark.")] = "utf-8"
+
+    def __post_init__(self) -> None:
+        if self.read_as is not None:
+            check_choice("read_as", self.read_as, FORMATS)
+        if self.lines and self.field is not None:
+            raise GlassGPTError("give `lines` or `field`, not both")
+
+
+@dataclass(frozen=True)
+class Text:
+    chunks: Iterable[str]  # a list or, for a whole file, an iterator
+    record: Record | None = None  # the line or row that it came from
+    path: PathLike = "the text"
+
+    @property
+    def string(self) -> str:
+        """For a whole file, this can be read only once."""
+        return "".join(self.chunks)
+
+    @property
+    def where(self) -> str:
+        return self.record.where if self.record else name_of(self.path)
+
+
+def read_items(
+    source: Source, reading: Reading, columns: Sequence[str], needs_rows: bool = False
+) -> Iterator[Record | Text]:
+    """Yield the rows, skipping blank ones, or else one plain text. A table's header names one of `columns`."""
+    if not isinstance(source, str | os.PathLike):
+        yield from _python_rows(source)
+        return
+    format = reading.read_as or named_format(source)
+    if format == "parquet":
+        yield from _parquet_rows(source)
+        return
+    chunks, head = read_chunks(source, reading.encoding), ""
+    needs_rows = needs_rows or reading.field is not None
+    if reading.read_as is None and format in (None, "text"):
+        for chunk in chunks:
+            if len(head := head + chunk) > HEAD:
+                break
+        format = opening_format(source, head, columns, needs_rows)
+    chunks = chain([head], chunks)
+    if format == "text":
+        if needs_rows:
+            raise GlassGPTError(f"rows with fields are needed here, so {name_of(source)} cannot be read as plain text")
+        yield Text(chunks, path=source)
+    elif format in ("json", "jsonl"):
+        yield from (Record(source, *row) for row in JsonReader(source, chunks).rows())
+    else:
+        rows = read_table(source, split_lines(chunks), columns, str(format))
+        yield from (Record(source, *row, "table") for row in rows)
+
+
+def read_records(
+    source: Source, encoding: str = "utf-8", columns: Sequence[str] = (), read_as: str | None = None
+) -> Iterator[Record]:
+    items = read_items(source, Reading(read_as=read_as, encoding=encoding), columns, needs_rows=True)
+    return (item for item in items if isinstance(item, Record))
+
+
+def read_texts(
+    source: Source,
+    reading: Reading,
+    fields: Sequence[str] = TEXT_FIELDS,
+    by_line: bool = False,
+    used: Sequence[str] = (),
+) -> Iterator[Text]:
+    """Yield one of `fields` from each row; or a plain text, whole or `by_line`. The caller itself reads `used`."""
+    names, unused = fields if reading.field is None else [reading.field], set[str]()
+    for item in read_items(source, reading, names):
+        if isinstance(item, Text):
+            yield from _lines(item) if reading.lines or by_line else [item]
+            continue
+        if reading.lines:
+            raise item.error(
+                "this is a row of fields; drop `lines`, or add `read_as='text'` to take each line as it is"
+            )
+        if (name := item.only(*names, cure="name one with `field`")) is None:
+            cure = "name the field with `field`, or add a header row"
+            raise item.error(f"there is no field {' or '.join(map(repr, names))}, only {item.listing}; {cure}")
+        for other in item.unused(name, *used) if reading.field is None else ():
+            if fold(other) in CONTEXT_FIELDS and other not in unused:
+                unused.add(other)
+                warn(f"{item.where}: the model reads {name!r} alone, without {other!r}; say so with `field`")
+        yield Text([item.trimmed(name)], item)
+
+
+def count_bytes(texts: Iterable[Text]) -> int:
+    """A quick first pass, which sizes a progress bar and finds a malformed row before any work is done."""
+    return sum(len(chunk.encode(errors="replace")) for text in texts for chunk in text.chunks)
+
+
+def _lines(whole: Text) -> Iterator[Text]:
+    """An editor does not show the spaces around a line, yet they would change its tokens."""
+    for number, line in enumerate(split_lines(whole.chunks), 1):
+        if text := line.strip():
+            yield Text([text], Record(whole.path, number, {}))
+
+
+def _python_rows(rows: Any) -> Iterator[Record]:
+    if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # pandas
+        rows = rows.to_dict("records")
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+        raise GlassGPTError(f"give a path, or a list of rows or texts, not {type(rows).__name__}")
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping | str):
+            raise GlassGPTError(f"the data, row {number}: a row is a dict or a string, not {reprlib.repr(row)}")
+        fields = {"text": row} if isinstance(row, str) else {str(name): _plain(row[name]) for name in row}
+        yield Record("the data", number, fields, "rows")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values as Python's, and pandas's missing value as None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _parquet_rows(path: PathLike) -> Iterator[Record]:
+    require("pyarrow", "parquet", "reading Parquet")
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        # Opened here, because pyarrow would take some names for addresses.
+        with open(path, "rb") as stream, parquet.ParquetFile(stream) as file:  # noqa: PTH123
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=256))
+            yield from (Record(path, number, fields, "rows") for number, fields in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise GlassGPTError(f"cannot read {name_of(path)} as Parquet: {' '.join(str(error).split())}") from None

@@ -1,0 +1,103 @@
+import io
+import sys
+import warnings
+
+import pandas
+import pytest
+
+from glassgpt import GlassGPTError
+from glassgpt.errors import GlassGPTWarning
+from glassgpt.text.folders import find_files
+from glassgpt.text.inputs import Reading, read_texts
+
+JSONL, CSV = '{"text": "One."}\n{"text": "Two."}\n', "id,Text\n1,One. \n2,Two.\n"
+
+
+@pytest.fixture
+def texts(tmp_path, monkeypatch):
+    def texts(name, content, by_line=False, **reading):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+        (tmp_path / name).write_text(content, "utf-8")
+        found = read_texts("-" if name == "-" else tmp_path / name, Reading(**reading), by_line=by_line)
+        return [text.string for text in found]
+
+    return texts
+
+
+@pytest.mark.parametrize("name", ["-", "data", "data.out"])
+@pytest.mark.parametrize(
+    "content", [JSONL, CSV, CSV.replace(",", "\t"), '[\n "One.",\n "Two."]', f'[{JSONL[:16]}, "Two."]']
+)
+@pytest.mark.parametrize("by_line", [False, True])
+def test_rows_are_rows_under_any_name(texts, name, content, by_line):
+    assert texts(name, content, by_line) == ["One.", "Two."]
+
+
+@pytest.mark.parametrize("name", ["-", "a.txt"])
+@pytest.mark.parametrize(
+    "content", ["[Enter Hamlet]\n", "{a, b} is a set", '"Hi," he said', "Yes, text, no\nMore.", ""]
+)
+def test_prose_is_prose(texts, name, content):
+    assert texts(name, content) == [content]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reading"),
+    [
+        ("a.txt", JSONL, {}),
+        ("a.txt", CSV, {"lines": True}),
+        ("-", "text\nOne.\nTwo.", {}),
+        ("-", JSONL, {"lines": True}),
+        ("a.csv", CSV, {"lines": True}),
+    ],
+)
+def test_two_readings_are_refused_and_can_be_settled(texts, name, content, reading):
+    with pytest.raises(GlassGPTError, match="read_as='text'"):
+        texts(name, content, **reading)
+    assert texts(name, content, read_as="text") == [content]
+    assert texts(name, content, field="text") == ["One.", "Two."]
+
+
+def test_two_fields_that_could_be_the_text(texts):
+    with pytest.raises(GlassGPTError, match="both 'Sentence' and 'Text' could be the text; name one with `field`"):
+        texts("a.csv", "Sentence,Text\n1,One.")
+    assert texts("a.csv", "Sentence,Text\n1,One.", field="text") == ["One."]
+
+
+def test_a_context_that_the_model_will_not_see_is_named_once(texts):
+    with pytest.warns(GlassGPTWarning, match="line 3: the model reads 'text' alone, without 'Context'") as caught:
+        texts("a.csv", "Context,text\n,a\nb,c\nd,e")
+    assert len(caught) == 1
+
+
+def test_rows_from_python():
+    frame = pandas.DataFrame({"Text": ["a", " b"], "n": [1, None]})
+    for rows in (["a", " b"], iter([{"text": "a"}, {"text": " b"}]), frame, frame.Text):
+        assert [text.string for text in read_texts(rows, Reading())] == ["a", " b"]
+    assert list(read_texts(frame, Reading()))[1].record.unused("text") == []
+    for rows, message in [({"text": "a"}, "a list of rows"), (["a", 3], "row 2: a row is a dict"), (3, "not int")]:
+        with pytest.raises(GlassGPTError, match=message):
+            list(read_texts(rows, Reading()))
+
+
+def test_every_file_under_a_folder_is_read_or_named(tmp_path):
+    read = ["b.txt", "c.JSONL.gz", "a/z.md"]
+    skipped = ["x.py", ".hidden.txt", "dev.txt", "model/model.safetensors", "model/notes.txt", "run/log.jsonl"]
+    for name in (*read, *skipped, "../elsewhere/y.txt"):
+        (path := tmp_path / "data" / name).parent.mkdir(exist_ok=True, parents=True)
+        path.write_text("text")
+    data = tmp_path / "data"
+    (data / "link").symlink_to(tmp_path / "elsewhere")
+    (data / "loop").symlink_to(data)
+    (data / "broken.txt").symlink_to(data / "absent")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = find_files([data], leave_out=[data / "a/../dev.txt", data / "run", "-"])
+    assert found == [data / name for name in (*read, "link/y.txt")]
+    notes = "\n".join(str(one.message) for one in caught)
+    assert all(f"{name}'" in notes for name in ("x.py", ".hidden.txt", "dev.txt", "model", "run", "loop", "broken.txt"))
+    assert find_files([data / "x.py"]) == [data / "x.py"]
+    (tmp_path / "empty").mkdir()
+    for name, message in [("absent", "there is no file"), ("empty", "name the files themselves")]:
+        with pytest.raises(GlassGPTError, match=message):
+            find_files([tmp_path / name])
