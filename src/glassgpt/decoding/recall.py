@@ -1,82 +1,88 @@
-"""Free guesses: after the same few tokens, the model will probably think much as it did last time."""
+"""Free guesses (n-gram lookup): after the same few tokens, the model will probably think much as it did last time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from glassgpt.decoding.request import Options, Request
+from glassgpt.decoding.controller import Acceptance
+from glassgpt.decoding.sampler import Sampler
+from glassgpt.decoding.sampling import Options
 
 KEYS = (8, 3, 2, 1)  # how many last tokens to match, best first
-CAPACITY = 40_000  # keys; about 15 MB
 WIDEST = 256  # options; of a wider choice, only the outcome is kept
 
-
-class Acceptance:
-    """How often one kind of draft has lately been right."""
-
-    def __init__(self, prior: float = 0.5) -> None:
-        self.right, self.checked = 4 * prior, 4.0
-
-    @property
-    def rate(self) -> float:
-        return self.right / self.checked
-
-    def record(self, right: int, checked: int) -> None:
-        decay = 0.997**checked
-        self.right, self.checked = self.right * decay + right, self.checked * decay + checked
+# From a run of tokens to what came next: a token, or the options that the model drew from. Drawing from remembered
+# options with the present noise is right far more often than repeating the token that was drawn then.
+Table = Mapping[tuple[int, ...], Options | int]
 
 
 class Guess(NamedTuple):
     token: int
-    kind: Acceptance
+    kind: Acceptance | None  # None if a grammar forces it
     chance: float  # that this guess and all those before it are right
 
 
-class Recall:
-    """Maps runs of tokens to what came next: a prompt's token, or the options that the model drew from.
-
-    Drawing from remembered options with the present position's noise is right far more often than repeating the
-    token that was drawn then.
-    """
+class Guesswork:
+    """What all sequences share. It holds nobody's text, which the speed of another's answer could reveal."""
 
     def __init__(self) -> None:
-        self._next: dict[tuple[int, ...], Options | int] = {}
-        self._kinds: dict[tuple[int, bool, bool], Acceptance] = defaultdict(Acceptance)
+        self.samples: Table = {}  # from text that the model wrote unprompted; read only
+        self.kinds: dict[tuple[int, bool, bool, bool], Acceptance] = defaultdict(Acceptance)
 
-    def add_prompt(self, prompt: list[int]) -> None:
-        self._make_room()
+
+class Recall:
+    """One sequence's guesses, from the text in its own window."""
+
+    def __init__(self, shared: Guesswork, sampler: Sampler, window: list[int]) -> None:
+        self._shared, self._sampler, self._tokens = shared, sampler, sampler.request.tokens
+        self._own: dict[tuple[int, ...], Options | int] = {}
         for length in KEYS[:2]:
-            self._next.update(
-                zip(zip(*(prompt[i:] for i in range(length)), strict=False), prompt[length:], strict=False)
-            )
+            runs = zip(*(window[i:] for i in range(length)), strict=False)
+            self._own.update(zip(runs, window[length:], strict=False))
 
-    def add(self, tokens: list[int], options: Options, outcome: int) -> None:
-        self._make_room()
+    def add(self, options: Options, outcome: int) -> None:
+        """Note what follows the sequence, before it is appended."""
         value = options if 1 < len(options[0]) <= WIDEST else outcome
         for length in KEYS:
-            self._next[tuple(tokens[-length:])] = value
+            self._own[tuple(self._tokens[-length:])] = value
 
-    def _make_room(self) -> None:
-        if len(self._next) > CAPACITY:
-            self._next.clear()
-
-    def guess(self, request: Request, drafts: Sequence[int], limit: int, floor: float) -> list[Guess]:
+    def guess(self, drafts: Sequence[int], limit: int, floor: float) -> list[Guess]:
         """Up to `limit` tokens to follow the drafts, for as long as the chance of all being right is over `floor`."""
-        recent, guesses, chance = (*request.tokens[-KEYS[0] :], *drafts), list[Guess](), 1.0
-        while len(guesses) < limit and (length := next((n for n in KEYS if recent[-n:] in self._next), 0)):
-            found = self._next[recent[-length:]]
-            kind = self._kinds[length, isinstance(found, int), request.sampling.greedy]
-            chance *= kind.rate
-            if chance < floor:
-                kind.right += 0.002 * (not guesses) * (1 - kind.rate)  # so that a kind gets another try one day
-                break
-            token = found if isinstance(found, int) else request.draw(found, len(drafts) + len(guesses))
+        constraint, chain, guesses, chance = self._sampler.constraint, list(drafts), list[Guess](), 1.0
+        recent = (*self._tokens[-KEYS[0] :], *drafts)
+        while len(guesses) < limit:
+            if constraint and (forced := constraint.after(chain).forced):
+                token, kind = forced[0], None
+            else:
+                if not (match := self._look_up(recent)):
+                    break
+                found, kind = match
+                chance *= kind.rate
+                if chance < floor:
+                    if not guesses:
+                        kind.forgive()
+                    break
+                token = found if isinstance(found, int) else self._sampler.draw(found, chain)
+                if constraint and not constraint.after(chain).allows(token):
+                    break
             guesses.append(Guess(token, kind, chance))
+            chain.append(token)
             recent += (token,)
         return guesses
+
+    def _look_up(self, recent: tuple[int, ...]) -> tuple[Options | int, Acceptance] | None:
+        own, samples = self._own, self._shared.samples
+        for length in KEYS:
+            key = recent[-length:]
+            if key in own or key in samples:
+                found = own[key] if key in own else samples[key]
+                kind = length, key in own, isinstance(found, int), self._sampler.sampling.greedy
+                return found, self._shared.kinds[kind]
+        return None
 
 
 def record(guesses: list[Guess], right: int) -> None:
     """Note that the first `right` guesses were right, and so that the next was wrong."""
     for i, guess in enumerate(guesses[: right + 1]):
-        guess.kind.record(i < right, 1)
+        if guess.kind:
+            guess.kind.record(i < right, 1)

@@ -1,228 +1,227 @@
-"""The one loop. Each step reads some of every running request, then scores or samples what came back."""
+"""The one loop: continuous batching. Each step schedules, runs the model once, and post-processes."""
 
+import math
+import os
 import threading
+import time
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
-from glassgpt.backend import Backend, Floats, Logits, Mask, Segment, TargetScores
+from glassgpt.backend import Backend, Floats, Hook, Logits
+from glassgpt.decoding.batch import Batch
 from glassgpt.decoding.drafting import Drafting
-from glassgpt.decoding.request import Candidates, Request
-from glassgpt.decoding.running import Running, fetch_candidates
-from glassgpt.decoding.slots import Slots, shared_length
+from glassgpt.decoding.outcomes import hand_out
+from glassgpt.decoding.request import NO_EDITS, Request, read_arrays
+from glassgpt.decoding.running import Caller, Work
+from glassgpt.decoding.sampling import READ_ONLY
+from glassgpt.decoding.turns import Turns
+from glassgpt.edits import Edits
+from glassgpt.tokenizer import NoTokenizer
 
-Plan = list[tuple[Running, Segment]]
+T = TypeVar("T")
+
+PATIENCE = 8  # steps for which a caller's requests go on in others' steps while it is away
+IDS_ONLY = NoTokenizer(0)  # for requests that write no text
+
+_alive: list["weakref.ref[Scheduler]"] = []
 
 
 class Scheduler:
-    """Requests join and leave the batch between steps. Any thread may submit, cancel or step."""
+    """Requests join and leave the batch between steps. Any thread may call anything, and steps for everyone."""
 
     def __init__(self, backend: Backend, drafts: bool = True) -> None:
         self.backend = backend
-        self.capacity = backend.slots - 1  # one slot stays free for `exclusive`
-        self.waiting: deque[Request] = deque()
-        self.running: list[Running] = []
-        self.slots = Slots(backend)
+        self.batch = Batch(backend)
+        self.capacity, self.cache = self.batch.capacity, self.batch.slots
         # Where the batch's shape changes the rounding, drafts would make a seed's text depend on timing.
         self.drafting = Drafting(backend) if drafts and backend.batch_invariant else None
-        self.mask: Mask | None = None  # the tokens that `TargetScores.marked` sums; set once, by the first to need it
-        self.tokens_read = 0
-        self._lock, self._queue = threading.Lock(), threading.Lock()
+        self.tokens_read = self.drafts_proposed = self.drafts_kept = 0
+        self._torn = False  # true during a change, and so afterwards if it was interrupted
+        self._make_locks()
+        for other in _schedulers():  # their shares of the cache budget have just shrunk
+            other.between_steps(other.batch.trim)
+        _alive.append(weakref.ref(self, _alive.remove))
+
+    @property
+    def running(self) -> list[Request]:
+        return [one.request for one in self.batch.running]
+
+    @property
+    def waiting(self) -> int:
+        return sum(len(caller.waiting) for caller in self.batch.waiting_callers)
+
+    @property
+    def waiting_callers(self) -> int:
+        return len(self.batch.waiting_callers)
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
+        return bool(self.batch.waiting_callers or self.batch.running)
 
-    def submit(self, request: Request) -> None:
-        self.waiting.append(request)
+    def step(self) -> None:
+        if self.drafting and self.drafting.wants_calibration(self.batch.running):
+            self.calibrate()
+        if not self.between_steps(self._step) and self.batch.lent:
+            time.sleep(0.001)  # only the borrower can make room
+
+    def _step(self) -> bool:
+        plan = self._schedule()
+        if plan:
+            self._post_process(plan, self._run(plan))
+        return bool(plan)
+
+    def _schedule(self) -> list[Work]:
+        chunks, decoding = self.batch.plan()
+        if self.drafting and decoding and not chunks:
+            self.drafting.propose(decoding)
+        return chunks + [one.work(one.unread) for one in decoding]
+
+    def _run(self, plan: list[Work]) -> Logits:
+        return self.backend.forward([work.segment for work in plan])
+
+    def _post_process(self, plan: list[Work], logits: Logits) -> None:
+        kept = hand_out(plan, logits)
+        if self.drafting:
+            self.drafting.learn(plan, kept)
+        self.drafts_kept += sum(kept)
+        finished = False
+        for one, segment, _, draws in plan:
+            self.tokens_read += len(segment.tokens)
+            self.drafts_proposed += len(one.drafts)
+            if one.request.finish_reason:
+                finished = True
+            if one.caller.on_progress and (draws or one.request.finish_reason):
+                one.caller.on_progress(one.request)
+        if finished:
+            self.batch.sweep()
+
+    # Ways to have requests run.
+
+    def submit(self, requests: Iterable[Request], on_progress: Callable[[Request], None] | None = None) -> None:
+        """Queue one caller's requests without waiting. Whoever steps reports each that gains tokens or finishes."""
+        self._join(Caller(deque(requests), on_progress))
 
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yield the requests in order as they finish, reading only a bounded way ahead."""
-        source, pending = iter(requests), deque[Request]()
+        source, pending, caller = iter(requests), deque[Request](), Caller(deque(), open=True)
         try:
+            self._join(caller)
             while True:
                 for request in islice(source, 8 * self.backend.slots - len(pending)):
                     pending.append(request)
-                    self.submit(request)
+                    caller.waiting.append(request)
                 if not pending:
                     return
-                while not pending[0].finish_reason:
-                    self.step()
+                self._step_for(caller, pending[0], math.inf, PATIENCE)
                 yield pending.popleft()
         finally:
+            caller.open = False
             for request in pending:
                 request.cancel()
 
     def stream(self, request: Request) -> Iterator[int]:
-        """Yield the index of each generated token as soon as it is known."""
-        self.submit(request)
-        sent = 0
+        """Yield the index of each generated token as soon as it is known. A stream that is not read pauses."""
+        caller, sent = Caller(deque([request])), 0
         try:
-            while not request.finish_reason or sent < len(request.pieces):
-                if sent < len(request.pieces):
-                    yield sent
-                    sent += 1
-                else:
-                    self.step()
+            self._join(caller)
+            while True:
+                self._step_for(caller, request, sent + 1, min(sent, PATIENCE))
+                if sent == len(request.pieces):
+                    return
+                yield sent
+                sent += 1
         finally:
             request.cancel()
 
-    def logits(self, tokens: list[int], rows: int) -> Floats:
+    def logits(self, tokens: list[int], rows: int, edits: Edits = NO_EDITS, hooks: Sequence[Hook] = ()) -> Floats:
         """The logits after each of the last `rows` tokens."""
-        first, parts = len(tokens) - rows, []
-        with self.exclusive(tokens[:first]) as slot:
-            held = self.slots.held[slot]
-            while chunk := tokens[len(held) : len(held) + self.backend.step_tokens]:
-                wanted = min(len(chunk), max(0, len(held) + len(chunk) - first))
-                parts.append(self.backend.forward([Segment(slot, len(held), chunk, wanted)]).array())
-                held += chunk
-        return np.concatenate(parts)
+        (request,) = self.run([_logits_request(tokens, rows, edits, hooks)])
+        return np.concatenate(request.results)
 
-    @contextmanager
-    def exclusive(self, prefix: list[int] | None = None) -> Iterator[int]:
-        """Have the back end to oneself between two steps, with a free slot that holds what it can of `prefix`."""
-        with self._turn():
-            self._sweep()
-            yield self.slots.take(prefix or [], {one.slot for one in self.running})
+    def last_logits(self, prompts: Iterable[list[int]]) -> Iterator[Floats]:
+        """The logits after each prompt, lazily and in order."""
+        return (request.results[0][0] for request in self.run(_logits_request(tokens, 1) for tokens in prompts))
 
-    def step(self) -> None:
-        with self._turn():
-            self._sweep()
-            plan, generating = self._plan_prompts()
-            drafted = self.drafting and generating and not plan
-            if self.drafting and drafted:
-                self.drafting.propose(generating)
-            plan += [(one, self._segment(one, 1)) for one in generating]
-            if plan:
-                self._finish(plan, self.backend.forward([segment for _, segment in plan]))
-                if self.drafting and drafted:
-                    self.drafting.record_check(sum(len(segment.tokens) for _, segment in plan))
-            self._sweep()
+    def _join(self, caller: Caller) -> None:
+        caller.served = self.batch.steps
+        self.batch.callers.append(caller)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        # A waiting thread holds the first lock, so a thread that steps in a loop cannot keep overtaking it.
-        with self._queue:
-            self._lock.acquire()
+    def _step_for(self, caller: Caller, request: Request, pieces: float, patience: int) -> None:
+        """Step until a request has finished or has this many pieces. The caller is then away again."""
         try:
-            yield
+            caller.last_step = math.inf
+            while not request.finish_reason and len(request.pieces) < pieces:
+                self.step()
         finally:
-            self._lock.release()
+            caller.last_step = self.batch.steps + patience
+        if request.error and len(request.pieces) < pieces:
+            raise request.error
 
-    def _sweep(self) -> None:
-        """Let followers copy their prefixes while those are still there, then drop finished requests."""
-        for one in self.running:
-            if (leader := one.leader) and (leader.request.finish_reason or self._position(leader) >= one.shared):
-                one.leader = None
-                if not one.request.finish_reason:
-                    self.slots.catch_up(one.slot, one.request.tokens[: one.request.score_from - 1])
-        self.running = [one for one in self.running if not one.request.finish_reason]
+    # Other uses of the back end.
 
-    def _position(self, one: Running) -> int:
-        return len(self.slots.held[one.slot])
+    def between_steps(self, function: Callable[[], T]) -> T:
+        """Call a function with the back end to oneself. It must not call the scheduler."""
 
-    def _plan_prompts(self) -> tuple[Plan, list[Running]]:
-        """Chunks of prompts up to the step's budget, and the sequences that have only their newest token to read."""
-        context = self.backend.config.context_length
-        generating, reading = [], deque[Running]()
-        for one in self.running:
-            one.drafts = []
-            if one.length > context:  # positions are absolute, so a full window starts again from its last part
-                self.slots.held[one.slot] = []
-                one.offset = len(one.request.tokens) - max(1, context * 3 // 4)
-            if one.request.pieces and self._position(one) == one.length - 1:
-                generating.append(one)
-            elif not one.leader:
-                reading.append(one)
+        def whole() -> T:
+            if self._torn:
+                self.batch.repair()
+            self._torn = True
+            result = function()
+            self._torn = False
+            return result
 
-        # Smaller chunks while anyone is generating, so that a long prompt does not stall their streams.
-        budget = self.backend.step_tokens // (2 if generating else 1)
-        plan = []
-        while budget > 0 and (reader := reading.popleft() if reading else self._admit()):
-            if not reader.leader:
-                plan.append((reader, self._segment(reader, budget)))
-                budget -= len(plan[-1][1].tokens)
-        return plan, generating
+        return self._turns.take(whole)
 
-    def _admit(self) -> Running | None:
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
-        if not self.waiting or len(self.running) == self.capacity:
-            return None
-        request = self.waiting[0]
-        reusable = request.tokens[: request.score_from - 1]  # logits are needed from there on
-        new = Running(request, self.slots.take(reusable, {one.slot for one in self.running}))
-        for other in self.running:
-            if not (other.leader or other.request.pieces):
-                shared = min(shared_length(reusable, other.request.tokens), other.length)
-                if shared > max(new.shared, self._position(new)):
-                    new.leader, new.shared = other, shared
-        if self.drafting and request.sampling.max_tokens > 2:
-            self.drafting.recall.add_prompt(request.tokens)
-        self.running.append(new)
-        self.waiting.popleft()
-        return new
+    def borrow(self, work: Callable[[list[int]], T], length: int, least: int = 1, most: int = 1) -> T:
+        """Lend `work` slots for `length` positions. Others go on stepping, so it must use `between_steps`."""
+        with self._lending:
+            before = self.batch.lent
+            try:
+                slots = self.between_steps(lambda: self.batch.lend(length, least, max(least, most)))
+                return work([slot.index for slot in slots])
+            finally:
+                self.batch.lent = before
 
-    def _segment(self, one: Running, budget: int) -> Segment:
-        request, start = one.request, self._position(one)
-        stop = min(one.length, start + budget)
-        first_row = one.length - 1 if request.pieces else request.score_from - 1
-        tokens = request.tokens[one.offset + start : one.offset + stop]
-        return Segment(one.slot, start, tokens + one.drafts, max(0, stop - max(start, first_row)) + len(one.drafts))
+    def calibrate(self) -> None:
+        """Make the draft model, if the back end wants one. That is slow, so other threads step on without it."""
+        if self.drafting and not self._calibrating.locked():
+            with self._calibrating:
+                self.drafting.calibrate()
 
-    def _finish(self, plan: Plan, logits: Logits) -> None:
-        """Hand each request its rows: first those that score prompt tokens, then those that choose new ones."""
-        scored: list[tuple[Request, range, list[int]]] = []
-        sampled: list[tuple[Running, range]] = []
-        row = 0
-        for one, segment in plan:
-            end = one.offset + segment.start + len(segment.tokens) + 1
-            targets = one.request.tokens[end - segment.rows : end]
-            if targets:
-                scored.append((one.request, range(row, row + len(targets)), targets))
-            sampled.append((one, range(row + len(targets), row + segment.rows)))
-            row += segment.rows
-        self._score(scored, logits)
-        rows = [row for _, rows in sampled for row in rows]
-        short = [one.request.fits_shortlist for one, rows in sampled for _ in rows]
-        candidates = iter(fetch_candidates(logits, rows, short))
-        for (one, segment), (_, own_rows) in zip(plan, sampled, strict=True):
-            accepted = self._sample(one, list(islice(candidates, len(own_rows))))
-            self.slots.held[one.slot] += segment.tokens[: len(segment.tokens) - len(one.drafts) + accepted]
-            self.tokens_read += len(segment.tokens)
-            if one.request.sampling.max_tokens == 0 and self._position(one) == one.length:
-                one.request.finish_reason = "length"
+    def forget(self) -> None:
+        """Drop the prefixes that finished requests left, as a timing from cold must."""
+        self.between_steps(lambda: self.cache.forget(self.batch.busy_slots))
 
-    def _score(self, scored: list[tuple[Request, range, list[int]]], logits: Logits) -> None:
-        fused = [job for job in scored if job[0].alternatives is None]
-        if fused:  # in one call, so that the head's weights are read once for all
-            wanted = logits.select([row for _, rows, _ in fused for row in rows])
-            scores, at = wanted.score([target for _, _, targets in fused for target in targets], self.mask), 0
-            for request, rows, _ in fused:
-                request.scores.append(TargetScores._make(column[at : at + len(rows)] for column in scores))
-                at += len(rows)
-        for request, rows, targets in scored:
-            if request.alternatives is not None:
-                for target, values in zip(targets, logits.select(rows).array(), strict=True):
-                    request.record_logprob(target, values)
+    def _make_locks(self) -> None:
+        self._turns, self._lending, self._calibrating = Turns(), threading.RLock(), threading.Lock()
 
-    def _sample(self, one: Running, rows: list[Candidates]) -> int:
-        """Draw a token from each row for as long as the drafts were right. Returns how many were."""
-        request, accepted = one.request, 0
-        for candidates, draft in zip(rows, [*one.drafts, None], strict=False):
-            options = request.options(candidates)
-            token = request.draw(options)
-            if self.drafting:
-                self.drafting.recall.add(request.tokens, options, token)
-            if request.alternatives is not None:
-                request.record_logprob(token, candidates[1])
-            request.append(token)
-            accepted += token == draft
-            if token != draft or request.finish_reason:
-                break
-        if self.drafting and one.drafts:
-            self.drafting.record_drafts(one, accepted)
-        return accepted
+    def _after_fork(self) -> None:
+        """To the child, a fork is an interrupt of every other thread. Their requests pause, as nobody asks for them."""
+        self._make_locks()
+        self._torn, self.batch.lent = True, []
+        for caller in self.batch.callers:
+            caller.last_step = -1
+
+
+def _logits_request(tokens: list[int], rows: int, edits: Edits = NO_EDITS, hooks: Sequence[Hook] = ()) -> Request:
+    prompt = [*tokens, 0]  # a stand-in for the last row to predict
+    first = len(prompt) - rows
+    return Request(prompt, READ_ONLY, IDS_ONLY, score_from=first, reader=read_arrays, edits=edits, hooks=hooks)
+
+
+def _schedulers() -> list[Scheduler]:
+    return [scheduler for reference in _alive.copy() if (scheduler := reference())]
+
+
+def _after_fork() -> None:
+    for scheduler in _schedulers():
+        scheduler._after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)

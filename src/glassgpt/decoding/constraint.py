@@ -1,0 +1,137 @@
+"""Constrained decoding: which tokens a schema or a regex allows next. llguidance does the parsing."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from glassgpt.backend import Mask
+from glassgpt.decoding.vocabulary import translate
+from glassgpt.errors import GlassGPTError
+from glassgpt.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+UNWRITABLE = "it needs a character that this model's tokenizer lacks"
+
+_vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
+_last_checked: WeakKeyDictionary[Tokenizer, str] = WeakKeyDictionary()  # the requests of a batch share a grammar
+
+
+class Allowed(NamedTuple):
+    """What may come next: a run of forced tokens, a choice, or with neither, nothing."""
+
+    forced: Sequence[int] = ()
+    mask: Mask | None = None
+    error: str = ""  # why the text can be neither ended nor continued
+
+    @property
+    def complete(self) -> bool:
+        return not self.forced and self.mask is None and not self.error
+
+    def allows(self, token: int) -> bool:
+        if self.forced:
+            return token == self.forced[0]
+        return self.mask is not None and bool(self.mask[token])
+
+
+class Constraint:
+    """One sequence's place in a grammar. What it works out for drafts is kept for when they are checked."""
+
+    def __init__(self, grammar: str, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._start = _compile(grammar, _vocabulary(tokenizer))
+        self._matcher = self._start.deep_copy()
+        self._written: list[int] = []
+        self._drafts: list[int] = []  # the matcher has consumed these too
+        self._allowed = [self._ask()]  # after the written tokens, and then after each draft
+
+    def after(self, drafts: Sequence[int] = ()) -> Allowed:
+        """What may follow the sequence and then `drafts`, each of which must have been allowed."""
+        for i, token in enumerate(drafts):
+            if i == len(self._drafts) or self._drafts[i] != token:
+                self._roll_back(i)
+                self._consume(token)
+        return self._allowed[len(drafts)]
+
+    def append(self, token: int) -> None:
+        self.after([token])
+        self._written.append(self._drafts.pop(0))
+        del self._allowed[0]
+
+    def _roll_back(self, length: int) -> None:
+        undone = [token for token in self._drafts[length:] if token not in self._tokenizer.eos_ids]
+        del self._drafts[length:], self._allowed[length + 1 :]
+        if self._matcher.is_error():  # a draft led to a dead end, and a matcher never recovers
+            self._matcher = self._start.deep_copy()
+            self._matcher.consume_tokens(self._written + self._drafts)
+        elif undone:
+            self._matcher.rollback(len(undone))
+
+    def _consume(self, token: int) -> None:
+        self._drafts.append(token)
+        if token in self._tokenizer.eos_ids:
+            self._allowed.append(Allowed())
+            return
+        self._matcher.consume_token(token)
+        still_forced = self._allowed[-1].forced[1:]
+        if still_forced and not self._matcher.is_error():
+            self._allowed.append(Allowed(still_forced))
+        else:
+            self._allowed.append(self._ask())
+
+    def _ask(self) -> Allowed:
+        matcher, size, ends = self._matcher, self._tokenizer.size, list(self._tokenizer.eos_ids)
+        if not matcher.is_stopped() and (forced := matcher.compute_ff_tokens()):
+            writable = max(forced) < size and set(ends).isdisjoint(forced)
+            return Allowed(forced) if writable else Allowed(error=UNWRITABLE)
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        if matcher.is_error():
+            return Allowed(error=_explain(matcher.get_error()))
+        mask, may_end = bits[:size].view(np.bool_), matcher.is_accepting()
+        mask[ends] = False
+        if not mask.any():
+            return Allowed() if may_end else Allowed(error=UNWRITABLE)
+        mask[ends] = may_end
+        return Allowed(mask=mask)
+
+
+def check_grammar(grammar: str, tokenizer: Tokenizer) -> None:
+    """Refuse what cannot be compiled, or begun with this tokenizer."""
+    if _last_checked.get(tokenizer) != grammar:
+        first = Constraint(grammar, tokenizer).after()
+        if first.error or first.complete:
+            raise refusal(first.error or "it matches only the empty text")
+        _last_checked[tokenizer] = grammar
+
+
+def refusal(reason: str) -> GlassGPTError:
+    return GlassGPTError(f"the schema or regex cannot be followed: {reason}")
+
+
+def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    if tokenizer not in _vocabularies:
+        _vocabularies[tokenizer] = translate(tokenizer)
+    return _vocabularies[tokenizer]
+
+
+@lru_cache(maxsize=16)
+def _compile(grammar: str, vocabulary: "LLTokenizer") -> "LLMatcher":
+    """A matcher at the start, to be copied. If the grammar is bad, it is in its error state."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def _explain(error: str) -> str:
+    """The one line of llguidance's message that names the cause."""
+    lines = error.splitlines()
+    cause = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0])
+    if cause.startswith("NoExtension"):
+        return "no text matches it"
+    if "coerce_one_of" in cause:
+        return "the choices of a oneOf may overlap; use anyOf"
+    return cause[:300]
