@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from glassgpt.errors import GlassGPTError as GlassGPTError
     from glassgpt.errors import GlassGPTWarning as GlassGPTWarning
     from glassgpt.loading import load as load
+    from glassgpt.server.notebook import explore as explore
     from glassgpt.summary import summarize as summarize
     from glassgpt.training import train as train
 
@@ -24,6 +25,7 @@ _HOMES = {
     "GlassGPTWarning": "errors",
     "Model": "api",
     "ModelConfig": "config",
+    "explore": "server.notebook",
     "load": "loading",
     "summarize": "summary",
     "train": "training",

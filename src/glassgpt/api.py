@@ -1,115 +1,133 @@
-"""The model that `glassgpt.load` returns."""
+"""The model that `glassgpt.load` returns: a thin face over decoding, scoring and inspection."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import glassgpt
+from glassgpt import inspection
 from glassgpt.backend import Backend, Floats
 from glassgpt.checkpoint import Checkpoint, hf
 from glassgpt.decoding.request import Request
-from glassgpt.decoding.sampling import RAW, Sampling, likeliest
+from glassgpt.decoding.sampling import RAW, Sampling, likeliest, log_softmax
 from glassgpt.decoding.scheduler import Scheduler
-from glassgpt.errors import GlassGPTError, check_int
+from glassgpt.edits import Edit, Edits, LayerHead, list_edits
+from glassgpt.errors import GlassGPTError, GlassGPTWarning, check_int
 from glassgpt.files import PathLike
-from glassgpt.inspection import Head, Inspection
+from glassgpt.prompts import Prompt, Prompts, Text
+from glassgpt.results import Activity, Candidate, Generation, Prediction, Stream
 from glassgpt.scoring.scorer import Scorer
 from glassgpt.scoring.scores import Score
-from glassgpt.text.chunks import split_text
+from glassgpt.template import EXAMPLE, ChatTemplate, is_chat
 from glassgpt.tokenizer import check_ids
 
-Prompt = str | Sequence[int]
+if TYPE_CHECKING:
+    from glassgpt.server.notebook import Explorer
 
-
-@dataclass(frozen=True)
-class Candidate:
-    id: int
-    text: str
-    probability: float
-
-
-@dataclass(frozen=True)
-class Prediction:
-    probabilities: Floats = field(repr=False)  # [V]
-    top: list[Candidate]
-    dropped: int  # tokens cut from the front of a prompt longer than the context
-
-
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    ids: list[int]  # the new tokens, without a closing end-of-text
-    finish_reason: str  # "length", or "stop" for a stop string or end-of-text
-    dropped: int
-
-    @classmethod
-    def of(cls, request: Request) -> "Generation":
-        ids = request.generated[: -1 if request.ended_by_eos else None]
-        return cls("".join(request.pieces), ids, str(request.finish_reason), request.dropped)
+AnyEdits = Edit | Iterable[Edit] | None
 
 
 class Model:
-    """A loaded model. Several threads may call it at once; their requests then share a batch."""
+    """A loaded model. Several threads may call it at once; their requests then share a batch.
+
+    A prompt is a string, a list of token ids, or chat messages such as [{"role": "user", "content": "Hello"}].
+    """
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend, drafts: bool = True) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
         self.tokenizer = checkpoint.tokenizer
         self.backend = backend
+        self.context = getattr(backend, "context", self.config.context_length)  # the most tokens that it reads at once
         self.scheduler = Scheduler(backend, drafts)
         self.scorer = Scorer(self.scheduler, self.tokenizer)
+        self._prompts = Prompts(checkpoint, self.context)
+        self._hinted = False
 
     def __repr__(self) -> str:
-        return f"Model({self.config})"
+        if getattr(self.checkpoint, "difference", None):
+            return f"Model(a module of your own: {self.checkpoint.difference})"
+        return f"Model({', '.join(f'{name}={value!r}' for name, value in self.config.changed().items())})"
 
-    def logits(self, prompt: Prompt) -> Floats:
+    # Predicting
+
+    def logits(self, prompt: Prompt, *, edits: AnyEdits = None) -> Floats:
         """The logits after each token of the prompt: [T, V]."""
         ids, dropped = self.window(prompt)
-        warn_if_cut(dropped)
-        return self.scheduler.logits(ids, len(ids))
+        _warn_if_cut(dropped)
+        return self.scheduler.logits(ids, len(ids), **_soon(self._check_edits(edits, len(ids), dropped)))
 
-    def predict(self, prompt: Prompt, top: int = 10) -> Prediction:
-        """The probability of every next token, and the `top` likeliest."""
+    def predict(
+        self, prompt: Prompt, top: int = 10, *, choices: Sequence[str] | None = None, edits: AnyEdits = None
+    ) -> Prediction:
+        """The probability of every next token, and the `top` likeliest. With `choices`, that of each whole string."""
+        self._require_language_model("predict")
         check_int("top", top, 0)
+        if choices is not None:
+            return self._choose(prompt, choices, edits)
         ids, dropped = self.window(prompt)
-        row = self.scheduler.logits(ids, 1)[0]
+        row = self.scheduler.logits(ids, 1, **_soon(self._check_edits(edits, len(ids), dropped)))[0]
         chances = RAW.probabilities(row)
         best = [Candidate(i, self.tokenizer.token_text(i), float(chances[i])) for i in likeliest(row, top)]
         return Prediction(chances.astype(np.float32), best, dropped)
 
-    def generate(self, prompt: Prompt, max_tokens: int = Sampling.max_tokens, **settings: Any) -> Generation:
-        """Continue a prompt.
+    def classify(self, texts: Iterable[Prompt], *, pad_to: int | None = None) -> list[Prediction]:
+        """A classifier's labels for each text, likeliest first. A text longer than the context loses its end.
+
+        pad_to: cut or pad each text to this many tokens, for a classifier that was trained so, as the book's is.
+        """
+        return list(self.classify_each(texts, pad_to=pad_to))
+
+    def classify_each(self, texts: Iterable[Prompt], *, pad_to: int | None = None) -> Iterator[Prediction]:
+        """`classify`, lazily and in order, so that memory does not grow with the input."""
+        if not self.config.labels:
+            raise GlassGPTError("this is a language model, with no labels; train a classifier on a column of labels")
+        if pad_to is not None:
+            pad_to = check_int("pad_to", pad_to, 1, self.context)
+        ahead, behind = tee(self._prompts.front(text, pad_to) for text in _several(texts, "classify", "[text]"))
+        rows = zip(self.scheduler.last_logits(ids for ids, _ in ahead), behind, strict=True)
+        return (Prediction.ranking(self.config.labels, log_softmax(row), dropped) for row, (_, dropped) in rows)
+
+    # Generating
+
+    def generate(
+        self, prompt: Prompt, max_tokens: int = Sampling.max_tokens, *, edits: AnyEdits = None, **settings: Any
+    ) -> Generation:
+        """Continue a prompt, or answer messages.
 
         The settings and their defaults: temperature=0.8 (0 is greedy), top_k=50, top_p=None, min_p=None,
         repetition_penalty=None, seed=None, stop=None, ignore_eos=False, presence_penalty=0, frequency_penalty=0,
-        logit_bias=None.
+        logit_bias=None, schema=None (a JSON schema or a pydantic class), regex=None.
         """
-        return self.generate_batch([prompt], max_tokens, **settings)[0]
+        return next(self.run(self._prepare_all([prompt], max_tokens, settings, edits)))
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], max_tokens: int = Sampling.max_tokens, **settings: Any
+        self,
+        prompts: Iterable[Prompt],
+        max_tokens: int = Sampling.max_tokens,
+        *,
+        edits: AnyEdits = None,
+        **settings: Any,
     ) -> list[Generation]:
         """Continue many prompts at once. Each gets the text that `generate` would give it."""
-        if isinstance(prompts, str):
-            raise GlassGPTError("generate_batch takes a list of prompts; for one prompt, use generate")
-        sampling = Sampling(max_tokens, **settings)
-        requests = [self.request(prompt, sampling) for prompt in prompts]
-        return [Generation.of(request) for request in self.scheduler.run(requests)]
+        prompts = _several(prompts, "generate_batch", "generate")
+        return list(self.run(self._prepare_all(prompts, max_tokens, settings, edits)))
 
-    def stream(self, prompt: Prompt, max_tokens: int = Sampling.max_tokens, **settings: Any) -> Iterator[str]:
-        """Yield `generate`'s text piece by piece, in whole characters."""
-        request = self.request(prompt, Sampling(max_tokens, **settings))
-        warn_if_cut(request.dropped)
-        return (request.pieces[i] for i in self.scheduler.stream(request) if request.pieces[i])
+    def stream(
+        self, prompt: Prompt, max_tokens: int = Sampling.max_tokens, *, edits: AnyEdits = None, **settings: Any
+    ) -> Stream:
+        """An iterator of `generate`'s text, piece by piece. Afterwards its `result` is what `generate` returns."""
+        [stream] = self._prepare_all([prompt], max_tokens, settings, edits)
+        _warn_if_cut(stream.dropped)
+        return stream
 
-    def inspect(self, prompt: Prompt, off: Iterable[Head] = ()) -> Inspection:
-        """Embeddings, attention, hidden states and the logit lens, with the (layer, head) pairs in `off` zeroed."""
-        return Inspection(self.checkpoint, self.scheduler, *self.window(prompt), off)
+    # Scoring
 
-    def score(self, text: Prompt, bos: bool = False, stride: int | None = None) -> Score:
+    def score(self, text: Text, bos: bool = False, stride: int | None = None) -> Score:
         """Rate every token and word of a text of any length.
 
         bos: put end-of-text first, so that the first token is scored too.
@@ -117,50 +135,171 @@ class Model:
         """
         return self.score_batch([text], bos, stride)[0]
 
-    def score_batch(self, texts: Iterable[Prompt], bos: bool = False, stride: int | None = None) -> list[Score]:
+    def score_batch(self, texts: Iterable[Text], bos: bool = False, stride: int | None = None) -> list[Score]:
         """Score many texts at once, each as `score` would."""
-        if isinstance(texts, str):
-            raise GlassGPTError("score_batch takes a list of texts; for one text, use score")
+        self._require_language_model("score")
+        texts = _several(texts, "score_batch", "score")
         return list(self.scorer.score([[self.encode(text)] for text in texts], bos, stride))
 
+    # Looking inside
+
+    def inspect(
+        self, prompt: Prompt, off: Iterable[LayerHead] = (), *, edits: AnyEdits = None, bos: bool = False
+    ) -> "inspection.Inspection":
+        """Activations, attention, the logit lens and attribution, with the (layer, head) pairs in `off` zeroed.
+
+        bos: put the start token first, unless the prompt has it already.
+        """
+        if not hasattr(inspection, "Tracer"):
+            return inspection.Inspection(self.checkpoint, self.scheduler, *self.window(prompt), off)
+        return inspection.Inspection(self._tracer(), prompt, off, edits, bos)
+
+    def activations(
+        self,
+        prompts: Iterable[Prompt],
+        site: str,
+        layer: int | None = None,
+        head: int | None = None,
+        *,
+        edits: AnyEdits = None,
+        bos: bool = False,
+    ) -> list[Floats]:
+        """`inspect(prompt).activation(site, layer, head)` for each of many prompts, read in shared batches."""
+        return self._tracer().activations(_several(prompts, "activations", "inspect"), site, layer, head, bos, edits)
+
+    def patch(
+        self,
+        source: Prompt | Sequence[Prompt],
+        target: Prompt | Sequence[Prompt],
+        answer: str | int | Sequence[str | int],
+        minus: str | int | Sequence[str | int] | None = None,
+        site: str = "residual",
+        *,
+        layers: Iterable[int] | None = None,
+        edits: AnyEdits = None,
+        bos: bool = False,
+    ) -> "inspection.Sweep":
+        """Run `target` with one activation at a time taken from `source`. Lists of pairs give their mean."""
+        return inspection.patch(self._tracer(), source, target, answer, minus, site, layers, bos, edits)
+
+    def explore(self, port: int = 0) -> "Explorer":
+        """Serve the explorer for this model in the background. A notebook shows the result; `.stop()` ends it."""
+        return glassgpt.explore({"model": self}, port)
+
+    # Text and files
+
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        """What words messages for this model, if it has anything."""
+        return self._prompts.chat_template
+
+    def is_bare(self, prompt: Prompt) -> bool:
+        """Whether this is a chat model and a plain string, which it would continue instead of answering."""
+        return self._prompts.is_bare(prompt)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """All of a prompt's ids, checked against the vocabulary. Nothing is added to a string."""
+        return self._prompts.encode(prompt)
+
+    def window(self, prompt: Prompt, bos: bool = False) -> tuple[list[int], int]:
+        """The ids that the model reads for a prompt, and how many were cut from its front to fit the context."""
+        return self._prompts.window(prompt, bos)
+
     def save(self, folder: PathLike) -> None:
-        """Write the float32 weights and the tokenizer as a Hugging Face GPT-2 folder."""
+        """Write the weights, the tokenizer and any chat template as a Hugging Face folder."""
         hf.write(self.checkpoint, Path(folder))
 
-    def encode(self, text: Prompt) -> list[int]:
-        """The ids of a string, or a list of ids itself, checked against the vocabulary."""
-        return [token for piece in self._pieces(text) for token in piece]
+    # For programs that run many texts at their own pace, such as a server
 
-    def window(self, prompt: Prompt) -> tuple[list[int], int]:
-        """The ids that the model reads for a prompt, and how many were cut from its front to fit the context."""
-        ids, total = list[int](), 0
-        for piece in self._pieces(prompt):
-            ids, total = (ids + piece)[-self.config.context_length :], total + len(piece)
-        return ids or self.encode([self.tokenizer.start_id]), total - len(ids)
-
-    def request(self, prompt: Prompt, sampling: Sampling, **options: Any) -> Request:
-        """A checked request for `self.scheduler`."""
-        check_ids(list(sampling.logit_bias or ()), self.config.vocab_size)
+    def prepare(self, prompt: Prompt, sampling: Sampling, *, edits: AnyEdits = None, **options: Any) -> Stream:
+        """A checked stream that has not started. `options` are `Request`'s: score_from, alternatives and choice."""
+        self._require_language_model("generate")
+        if sampling.logit_bias:  # its ids are whole numbers, so the two ends will do
+            check_ids([min(sampling.logit_bias), max(sampling.logit_bias)], self.config.vocab_size)
         ids, dropped = self.window(prompt)
-        return Request(ids, sampling, self.tokenizer, dropped=dropped, **options)
+        checked = self._check_edits(edits, len(ids), dropped, sampling.max_tokens)
+        return Stream(
+            Request(ids, sampling, self.tokenizer, dropped=dropped, **_soon(checked), **options), self.scheduler
+        )
 
-    def _pieces(self, text: Prompt) -> Iterator[list[int]]:
-        """A text's ids a piece at a time, because the tokenizer takes over 100 bytes of memory for each character."""
-        if not isinstance(text, str):
-            yield check_ids(text, self.config.vocab_size)
-            return
-        self.tokenizer.check_text(text)  # here, an error can give its place in the whole
-        for piece in split_text([text], self.tokenizer):
-            yield check_ids(self.tokenizer.encode(piece), self.config.vocab_size)
+    def run(self, streams: Iterable[Stream]) -> Iterator[Generation]:
+        """Finish streams in a batch, lazily and in order."""
+        return map(Generation.of, self.scheduler.run(stream.request for stream in streams))
+
+    def start(self, streams: Iterable[Stream], on_progress: Callable[[], Any] | None = None) -> None:
+        """Queue streams as one caller, who shares the model fairly with others. Never waits; `step` does the work."""
+        requests = [stream.request for stream in streams]
+        self.scheduler.submit(requests, None if on_progress is None else lambda _: on_progress())
+
+    def step(self) -> None:
+        """Advance everything that has been started."""
+        self.scheduler.step()
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy
+
+    @property
+    def activity(self) -> Activity:
+        return Activity.of(self.scheduler)
+
+    def warm_up(self) -> None:
+        """Load the kernels and make the draft model now, so that the first request does not wait for them."""
+        self.scheduler.logits([0], 1)
+        if not self.config.labels:
+            self.scheduler.calibrate()
+            self.generate([0], 16, temperature=0, ignore_eos=True)
+
+    def forget(self) -> None:
+        """Drop what is cached of earlier prompts."""
+        self.scheduler.forget()
+
+    def request(self, prompt: Prompt, sampling: Sampling, **options: Any) -> Request:  # until nothing uses it
+        return self.prepare(prompt, sampling, **options).request
+
+    def _prepare_all(
+        self, prompts: Iterable[Prompt], max_tokens: int, settings: dict[str, Any], edits: AnyEdits
+    ) -> list[Stream]:
+        """All at once, so that a bad prompt is found before any work is done."""
+        sampling, edits, streams = Sampling(max_tokens, **settings), list_edits(edits), []
+        for prompt in prompts:
+            streams.append(self.prepare(prompt, sampling, edits=edits))
+            if not self._hinted and self.is_bare(prompt):
+                self._hinted = True
+                hint = f"this chat model only continues a plain string; for an answer, give it messages: {EXAMPLE}"
+                warnings.warn(hint, GlassGPTWarning, stacklevel=3)
+        return streams
+
+    def _check_edits(self, edits: AnyEdits, length: int, dropped: int, new_tokens: int = 0) -> Edits:
+        if (edits := list_edits(edits)) and hasattr(self.checkpoint, "require_stock"):
+            self.checkpoint.require_stock("an edit")
+        return Edits.check(edits, self.config, length, new_tokens, dropped)
+
+    def _tracer(self) -> "inspection.Tracer":
+        return inspection.Tracer(self.checkpoint, self.scheduler, self.window)
+
+    def _require_language_model(self, call: str) -> None:
+        if self.config.labels:
+            raise GlassGPTError(f"this model is a classifier, so it cannot {call}; use classify")
 
 
-def warn_if_cut(dropped: int) -> None:
+def _several(prompts: Any, call: str, for_one: str) -> Iterable[Any]:
+    """A string or a conversation can be iterated over too, and would be taken for many prompts."""
+    if isinstance(prompts, str | bytes | dict) or is_chat(prompts) or not isinstance(prompts, Iterable):
+        raise GlassGPTError(f"{call} takes a list of texts; for one, use {for_one}")
+    return prompts
+
+
+def _warn_if_cut(dropped: int) -> None:
     """For results that have no place to say so."""
     if dropped:
-        warnings.warn(f"the prompt is longer than the context: its first {dropped:,} tokens were cut", stacklevel=3)
+        message = f"the prompt is longer than the context: its first {dropped:,} tokens were cut"
+        warnings.warn(message, GlassGPTWarning, stacklevel=3)
+
+
+def _soon(edits: Edits) -> dict[str, Edits]:  # until the scheduler takes edits
+    return {"edits": edits} if edits else {}
 
 
 def load(*arguments: Any, **options: Any) -> Model:  # until training imports it from glassgpt.loading
-    import glassgpt
-
     return glassgpt.load(*arguments, **options)

@@ -1,7 +1,9 @@
 """`glassgpt.load`: from whatever names a model to a back end that runs it."""
 
 import re
+import sys
 from functools import partial
+from importlib import import_module
 from typing import Annotated, Any
 
 from glassgpt.api import Model
@@ -28,9 +30,12 @@ def load(
         Flag("For a checkpoint without one: a name, a folder or nanoGPT's meta.pkl.", str | None),
     ] = None,
     heads: Annotated[int | None, Flag("Attention heads, for a checkpoint that does not record them.")] = None,
+    context: Annotated[int | None, Flag("Read at most this many tokens at once.  [default: the model's]")] = None,
     drafts: bool = True,
 ) -> Model:
     """Load a hub id, a short name such as "gpt2", a folder, a .pth or .pt file, a PyTorch module or "untrained".
+
+    A module that is provably what its config says is copied. Any other runs as it is, in PyTorch.
 
     device: "auto" is the CPU engine, or "cuda" for bfloat16. Every device but "cpu" runs PyTorch.
     drafts: False turns speculative decoding off. The text is the same; it comes more slowly and takes less memory.
@@ -38,19 +43,41 @@ def load(
     check_choice("precision", precision, ("exact", "int8", "bfloat16"))
     if threads is not None:
         threads = check_int("threads", threads, 1, 1024)
-    device = choose_device(str(device), precision)
-    checkpoint = open_checkpoint(source, tokenizer=tokenizer, heads=heads)
+    if context is not None:
+        context = check_int("context", context, 1)
+    chosen = choose_device(str(device), precision)
     backend: Backend
-    if device == "cpu":
+    if difference := difference_from_stock(source):
+        from glassgpt.torch_backend import ModuleBackend
+
+        backend = ModuleBackend(source, difference, tokenizer, str(device), precision, threads, context)
+        return Model(backend.checkpoint, backend, drafts)
+
+    checkpoint = open_checkpoint(source, tokenizer=tokenizer, heads=heads)
+    if context is not None:
+        check_int("context", context, 1, checkpoint.config.context_length)
+    if chosen == "cpu":
         from glassgpt.cpu import CpuBackend
 
-        backend = CpuBackend.open(checkpoint, precision, threads, partial(write_sample, checkpoint))
+        backend = CpuBackend.open(checkpoint, precision, threads, partial(write_sample, checkpoint), context)
     else:
-        require("torch", "torch", f"device {device}")
+        require("torch", "torch", f"device {chosen}")
         from glassgpt.torch_backend import TorchBackend
 
-        backend = TorchBackend(checkpoint, device.removeprefix("torch-"), precision, threads)
+        backend = TorchBackend(checkpoint, chosen.removeprefix("torch-"), precision, threads, *filter(None, [context]))
     return Model(checkpoint, backend, drafts)
+
+
+def difference_from_stock(source: Any) -> str | None:
+    """For a PyTorch module that no config describes, the part that differs. Only the module itself can run that."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(source, torch.nn.Module):
+        return None
+    if not hasattr(import_module("glassgpt.torch_backend"), "ModuleBackend"):  # until it lands
+        return None
+    from glassgpt.nn.stock import difference
+
+    return difference(source)
 
 
 def choose_device(device: str, precision: str) -> str:

@@ -24,7 +24,7 @@ from glassgpt.errors import GlassGPTError
 
 MAX_SOURCE = 100_000  # characters; the longest in use have about 20,000
 MAX_VALUE = 1 << 24  # characters in any one value, the result included
-MAX_TOTAL = 1 << 28  # in all the values of one run
+MAX_TOTAL = 1 << 27  # in all the values of one run
 MAX_SECONDS = 2.0  # of the thread's own CPU time, so that a busy machine changes nothing
 
 # What chat templates use. Those left out, such as center and format, take a width and allocate it.
@@ -44,10 +44,13 @@ class Budget:
         if size > MAX_VALUE or self.left < 0:
             raise GlassGPTError(f"it makes too much text; the limit is {MAX_VALUE:,} characters")
         self.steps += 1 + size // 256
-        if self.steps > 256:  # reading the clock costs more than most steps
-            self.steps = 0
-            if thread_time() > self.deadline:
-                raise GlassGPTError(f"it runs for more than {MAX_SECONDS:g} s")
+        if self.steps > 64:  # reading the clock costs more than most steps
+            self.watch_clock()
+
+    def watch_clock(self) -> None:
+        self.steps = 0
+        if thread_time() > self.deadline:
+            raise GlassGPTError(f"it runs for more than {MAX_SECONDS:g} s")
 
     def charge(self, value: Any) -> Any:
         self.spend(self.size(value))
@@ -149,7 +152,7 @@ class Charging(NodeTransformer):
             node.defaults = [self.visit(child) for child in node.defaults]
             return node
         self.generic_visit(node)
-        if isinstance(node, nodes.Output):
+        if isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_charged(child) for child in node.nodes]
         elif isinstance(node, nodes.For):
             node.test = _charged(node.test or nodes.Const(True))
@@ -191,8 +194,10 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        measured = _measure(name, arguments[own:], named)
-        return _budget.get().charge(function(*arguments[:own], *measured, **named))
+        budget = _budget.get()
+        budget.watch_clock()  # a test such as `in` can take long, and make nothing
+        result = function(*arguments[:own], *_measure(name, arguments[own:], named), **named)
+        return map(budget.charge, result) if isinstance(result, Iterator) else budget.charge(result)
 
     return call
 
@@ -200,8 +205,8 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 def _measure(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
     """Charge beforehand the calls whose cost is a product of their arguments' sizes. Returns the arguments to use."""
     budget = _budget.get()
-    if name in ("in", "list", "sort", "unique", "min", "max", "map", "select", "reject", "selectattr", "rejectattr"):
-        budget.spend(8 * sum(len(one) for one in arguments if isinstance(one, str | list | tuple)))
+    if name in ("list", "sort"):  # a string's characters become objects
+        budget.spend(8 * len(arguments[0]) if isinstance(arguments[0], str) else 0)
     if name not in ("replace", "join", "indent", "tojson", "strip", "lstrip", "rstrip", "trim"):
         return arguments
     arguments = tuple(list(one) if isinstance(one, Iterator | range) else one for one in arguments)

@@ -4,10 +4,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import glassgpt
 from glassgpt.cli.signatures import FlagsOf
 from glassgpt.decoding.sampling import Sampling
+from glassgpt.errors import GlassGPTError
 from glassgpt.loading import load
-from glassgpt.text.reading import read_text
+from glassgpt.template import Turns
+from glassgpt.text.inputs import Reading
+from glassgpt.text.reading import read_json_object, read_text
 
 DEFAULT_MODEL = "gpt2"
 _MODEL = "A hub id, a short name such as gpt2-medium, a folder, a .pth or .pt file, or 'untrained'."
@@ -24,6 +28,34 @@ Tokenizer = Annotated[str | None, Option(help="For a checkpoint without one: a n
 Heads = Annotated[int | None, Option(help="Attention heads, for a checkpoint that does not record them.")]
 Encoding = Annotated[str, Option(help="The encoding of input that has no byte-order mark.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
+RowReading = Annotated[dict[str, Any], FlagsOf(Reading, "field", "read_as", "encoding", group="Reading")]
+Instruct = Annotated[bool, Option("--instruct", help="Word the prompt as a user's message, by the model's template.")]
+System = Annotated[str | None, Option(help="A system message to put before the user's.", metavar="TEXT")]
+Schema = Annotated[
+    str | None, Option(help="Write JSON that fits this schema.", metavar="FILE", rich_help_panel="Sampling")
+]
+
+
+def sampling(settings: dict[str, Any], schema: str | None) -> Sampling:
+    return Sampling(**settings, schema=None if schema is None else read_json_object(schema))
+
+
+def with_system(system: str | None, turns: Turns) -> Turns:
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
+
+
+def worded(lm: glassgpt.Model, text: str, instruct: bool, system: str | None) -> str | Turns:
+    """A prompt as it is or, with --instruct or --system, as a user's message."""
+    if not instruct and system is None:
+        return text
+    if lm.chat_template is None:
+        raise GlassGPTError("this model has no template to word messages with; drop --instruct and --system")
+    return with_system(system, [{"role": "user", "content": text}])
+
+
+def refuse_row_flags(reading: dict[str, Any]) -> None:
+    if reading["field"] is not None or reading["read_as"] is not None:
+        raise GlassGPTError("--field and --read-as apply to files; put --file before the file's name")
 
 
 def read_prompt(argument: str, encoding: str) -> str:
