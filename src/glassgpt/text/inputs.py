@@ -100,13 +100,15 @@ def read_texts(
     reading: Reading,
     fields: Sequence[str] = TEXT_FIELDS,
     by_line: bool = False,
+    *,
+    keep_indent: bool = False,
     used: Sequence[str] = (),
 ) -> Iterator[Text]:
     """Yield one of `fields` from each row; or a plain text, whole or `by_line`. The caller itself reads `used`."""
     names, unused = fields if reading.field is None else [reading.field], set[str]()
     for item in read_items(source, reading, names):
         if isinstance(item, Text):
-            yield from _lines(item) if reading.lines or by_line else [item]
+            yield from _lines(item, keep_indent) if reading.lines or by_line else [item]
             continue
         if reading.lines:
             raise item.error(
@@ -127,10 +129,10 @@ def count_bytes(texts: Iterable[Text]) -> int:
     return sum(len(chunk.encode(errors="replace")) for text in texts for chunk in text.chunks)
 
 
-def _lines(whole: Text) -> Iterator[Text]:
+def _lines(whole: Text, keep_indent: bool) -> Iterator[Text]:
     """An editor does not show the spaces around a line, yet they would change its tokens."""
     for number, line in enumerate(split_lines(whole.chunks), 1):
-        if text := line.strip():
+        if text := line.rstrip() if keep_indent else line.strip():
             yield Text([text], Record(whole.path, number, {}))
 
 
