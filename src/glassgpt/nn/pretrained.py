@@ -5,11 +5,13 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.checkpoint.reading import read_checkpoint, read_tokenizer
 from glassgpt.config import GPT_CONFIG_124M, TOKEN_TABLE, ModelConfig
 from glassgpt.files import PathLike
+from glassgpt.nn.comparing import differences
 from glassgpt.tokenizer import Tokenizer
 
 
@@ -38,15 +40,36 @@ class Pretrained(nn.Module):
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         """Build a model in eval mode, without spending time or random numbers on an initialisation."""
-        with torch.device("meta"):
-            model = cls(checkpoint.config)  # type: ignore[call-arg]
+        model = cls.skeleton(checkpoint.config)
         state = {name: nn.Parameter(torch.tensor(checkpoint.array(name)).contiguous()) for name in checkpoint.tensors}
         state.setdefault("out_head.weight", state[TOKEN_TABLE])
         model.load_state_dict(state, assign=True)
         return model.eval()
 
+    @classmethod
+    def skeleton(cls, config: ModelConfig) -> Self:
+        """A model whose parameters have shapes and no values."""
+        with torch.device("meta"), NoInitialisation():
+            return cls(config)  # type: ignore[call-arg]
+
+
+class NoInitialisation(TorchFunctionMode):
+    """The first random fill of a meta tensor makes PyTorch import its compiler, which takes seconds."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if getattr(function, "__module__", "") == "torch.nn.init" else function(*args, **kwargs or {})
+
+
+def structural_difference(model: Pretrained) -> str | None:
+    """The first part of a model, hooks aside, that is not as its config describes."""
+    if not isinstance(getattr(model, "cfg", None), ModelConfig):
+        return "the model's cfg is not a ModelConfig"
+    stock = next(kind for kind in reversed(type(model).__mro__) if Pretrained in kind.__bases__)
+    return next(differences(model, stock.skeleton(model.cfg)), None)  # type: ignore[attr-defined]
+
 
 def record_config(model: Pretrained, state: Any, *_: Any) -> None:
-    """Note the config beside a state dict's tensors, whose shapes do not tell the head count or the activation."""
+    """Note beside a state dict's tensors what their shapes do not tell: the config, and whether it still holds."""
     if hasattr(state, "_metadata"):
-        state._metadata["glassgpt"] = asdict(model.cfg)
+        difference = structural_difference(model)
+        state._metadata["glassgpt"] = {"difference": difference} if difference else asdict(model.cfg)

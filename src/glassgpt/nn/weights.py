@@ -1,4 +1,4 @@
-"""Moving weights between a PyTorch model and a checkpoint."""
+"""From a PyTorch model to a checkpoint."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -9,8 +9,8 @@ from torch import nn
 from glassgpt.checkpoint import Checkpoint, Tensor
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
-from glassgpt.nn.language_model import LanguageModel
 from glassgpt.nn.model import GPTModel
+from glassgpt.nn.stock import difference, unwrap
 from glassgpt.tokenizer import Tokenizer
 
 M = TypeVar("M", bound=GPTModel)
@@ -20,17 +20,22 @@ def from_checkpoint(checkpoint: Checkpoint, kind: type[M]) -> M:
     return kind.from_checkpoint(checkpoint)
 
 
+def stock_checkpoint(module: nn.Module, tokenizer: Tokenizer | None = None, purpose: str = "this") -> Checkpoint:
+    """A copy of a user's module, which is refused unless a config describes it."""
+    if found := difference(module):
+        raise GlassGPTError(f"{purpose} needs a model that a config describes, and {found}")
+    return to_checkpoint(module, tokenizer)
+
+
 def to_checkpoint(module: nn.Module, tokenizer: Tokenizer | None = None) -> Checkpoint:
-    """A copy of a model's weights as they are now."""
-    module = getattr(module, "_orig_mod", module)  # the model inside torch.compile
-    model = module.gpt if isinstance(module, LanguageModel) else module
-    if not isinstance(model, GPTModel):
-        raise GlassGPTError(f"expected a glassgpt.nn model, not {type(module).__name__}; save it and load the file")
-    state = {name: value.to("cpu", torch.float32, copy=True) for name, value in model.state_dict().items()}
-    config = current_config(model)
-    if config.tie_weights:
-        del state["out_head.weight"]
-    return Checkpoint.build(config, {name: Tensor.of(value.numpy()) for name, value in state.items()}, tokenizer)
+    """A copy of the weights of a GPTModel that is known to compute what its config describes."""
+    model = unwrap(module)
+    assert isinstance(model, GPTModel)
+    config, parameters = current_config(model), dict(model.named_parameters())  # without a tied head
+    if any(parameter.is_meta for parameter in parameters.values()):
+        raise GlassGPTError("the module is on the meta device, where it has no weights")
+    arrays = {name: value.detach().to("cpu", torch.float32, copy=True).numpy() for name, value in parameters.items()}
+    return Checkpoint.build(config, {name: Tensor.of(array) for name, array in arrays.items()}, tokenizer)
 
 
 def current_config(model: GPTModel) -> ModelConfig:
