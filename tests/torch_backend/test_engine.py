@@ -1,6 +1,8 @@
 """The back end against the plain forward pass of glassgpt.nn, which keeps no cache."""
 
-from itertools import pairwise
+import sys
+from itertools import count, pairwise
+from linecache import getline
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from glassgpt.backend import SHORTLIST, Segment
+from glassgpt.backend import ATTENTION, SHORTLIST, Hook, Segment, site_shapes
 from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import to_checkpoint
@@ -20,10 +22,19 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GP
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 SIZES = {"vocab_size": 211, "context_length": 150, "emb_dim": 24, "n_heads": 3, "n_layers": 2}
+LLAMA = {"norm": "rms", "positions": "rotary", "gated": True, "activation": "silu", "ff_bias": False, "n_heads": 6}
+FAMILIES = {
+    "llama": LLAMA | {"n_kv_heads": 2, "rotary_scaling": "llama3", "rotary_factor": 8, "rotary_context": 64},
+    "qwen2": LLAMA | {"n_kv_heads": 1, "qkv_bias": True},
+    "qwen3": LLAMA | {"n_kv_heads": 3, "qk_norm": True, "head_dim": 10},
+    "gpt_neox": {"positions": "rotary", "rotary_share": 0.25, "parallel_residual": True, "activation": "gelu_erf"},
+}
 VARIANTS = [
     {"qkv_bias": True, "out_bias": True, "tie_weights": True, "drop_rate": 0.5},
     {"emb_dim": 19, "head_dim": 7, "hidden_dim": 33, "head_bias": True, "activation": "relu", "ff_bias": False},
     {"scale_attention": False, "scale_by_layer": True, "norm_bias": False, "activation": "gelu_erf"},
+    {"labels": ("no", "yes")},
+    *FAMILIES.values(),
 ]
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
 
@@ -59,7 +70,7 @@ def test_any_way_of_cutting_a_text_gives_the_plain_logits(device, variant):
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 2**32))
 def test_batches_with_undoing_and_copying_match_each_sequence_alone(device, padded_width, seed):
-    model, backend = make(device, context_length=24)
+    model, backend = make(device, context_length=24, **VARIANTS[seed % len(VARIANTS)])
     backend.padded_width = padded_width
     random = np.random.default_rng(seed)
     held = {slot: [] for slot in [0, 1, 2, 5, 9, backend.slots - 1]}
@@ -86,12 +97,14 @@ def test_logits_outlive_later_steps(device):
     np.testing.assert_allclose([handle.array()[0] for handle in handles], plain(model, TOKENS[:4]), atol=1e-4)
 
 
-def test_a_padded_step_can_be_recorded_as_a_graph():
+@pytest.mark.parametrize("variant", [{}, *FAMILIES.values()])
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_padded_step_can_be_recorded_as_a_graph(variant, width):
     """On the meta device there are no values, so a step that looked at one, or at the host's memory, would raise."""
-    _, backend = make()
+    _, backend = make(**variant)
     backend.device = torch.device("meta")
     backend.model.to("meta")
-    backend.cache.tensor = backend.cache.tensor.to("meta")
+    backend.cache.layers = [layer.to("meta") for layer in backend.cache.layers]
     places = set()
 
     class Watch(TorchDispatchMode):
@@ -100,13 +113,14 @@ def test_a_padded_step_can_be_recorded_as_a_graph():
             return function(*args, **kwargs or {})
 
     with Watch():
-        hidden = backend._step(128, torch.zeros((3, 8, 4), dtype=torch.int64, device="meta"))
-    assert (hidden.shape, places) == ((32, 24), {"meta"})
+        hidden = backend._step(width, torch.zeros((8, 3 * width + 128), dtype=torch.int64, device="meta"))
+    assert (hidden.shape, places) == ((8 * width, 24), {"meta"})
 
 
 @needs_gpu
 def test_steps_of_one_shape_share_a_graph():
     _, backend = make("cuda")
+    read(backend, TOKENS, slot=40)  # so that the cache need not grow
     for start in range(140):
         read(backend, TOKENS[start : start + 1], slot=40, start=start)
     assert list(backend.graphs.recordings) == [(1, 1, 128), (1, 1, 150)]
@@ -140,27 +154,136 @@ def test_a_shortlist_keeps_every_tie(device, size):
     assert logits.score([3]).logprobs[0] == pytest.approx(-np.log(size))
 
 
-@devices
-def test_a_trace_shows_the_plain_pass_and_fills_the_cache(device):
-    model, backend = make(device)
-    tokens = TOKENS[:12]
-    trace = backend.trace(1, tokens, [(1, 2), (0, 0)], [])
-    np.testing.assert_allclose(backend.read_out(trace.hidden_states[-1]).array(), plain(model, tokens), atol=1e-4)
-    np.testing.assert_allclose(read(backend, [7], 1, 12).array(), plain(model, [*tokens, 7])[-1:], atol=1e-4)
-
-    block = model.trf_blocks[1]
-    x = block.norm1(torch.tensor(trace.hidden_states[1]))
-    queries, keys = (block.attn.split_heads(linear(x))[2] for linear in (block.attn.W_query, block.attn.W_key))
-    np.testing.assert_allclose(trace.attention[0], block.attn.attend(queries, keys, torch.eye(12)), atol=1e-5)
-    assert trace.hidden_states.shape == (3, 12, 24) and trace.attention.shape == (2, 12, 12)
+def modules_at(model, layer):
+    """For each site, a module and whether the site is its input, spelled out apart from the back end's own table."""
+    block = model.trf_blocks[layer]
+    narrow = block.ff.down if model.cfg.gated else block.ff.layers[2]
+    outputs = [block.attn.W_query, block.attn.W_key, block.attn.W_value, block.attn, block.ff]
+    sites = ["queries", "keys", "values", "attention_output", "feed_forward_output"]
+    inputs = {"residual": (block, True), "heads": (block.attn.out_proj, True), "neurons": (narrow, True)}
+    return inputs | {site: (module, False) for site, module in zip(sites, outputs, strict=True)}
 
 
 @devices
-def test_a_head_that_is_off_adds_nothing(device):
+@pytest.mark.parametrize("variant", [VARIANTS[0], *FAMILIES.values()])
+def test_hooks_read_and_change_every_site_of_their_own_segment(device, variant):
+    model, backend = make(device, **variant)
+    tokens, unchanged = TOKENS[:9], plain(model, TOKENS[:9])
+    for site, shape in site_shapes(model.cfg).items():
+        seen, expected = {}, []
+
+        def ours(start, x, seen=seen):
+            seen[start] = x.copy()
+            x *= 0.5
+
+        def theirs(_, inputs, output=None, expected=expected):
+            expected.append((inputs[0] if output is None else output)[0])
+            return expected[0][None] * 0.5
+
+        rows = []
+        for start, stop in pairwise([0, 5, 8, 9]):
+            one = Segment(1, start, tokens[start:stop], stop - start, [Hook(site, 1, ours)])
+            both = backend.forward([one._replace(slot=0, hooks=()), one]).array()
+            np.testing.assert_allclose(both[: stop - start], unchanged[start:stop], atol=1e-4)
+            rows.append(both[stop - start :])
+        module, is_input = modules_at(model, 1)[site]
+        with (module.register_forward_pre_hook if is_input else module.register_forward_hook)(theirs):
+            np.testing.assert_allclose(np.concatenate(rows), plain(model, tokens), atol=1e-4)
+        assert list(seen) == [0, 5, 8]
+        np.testing.assert_allclose(np.concatenate(list(seen.values())), expected[0].reshape(9, *shape), atol=1e-4)
+    np.testing.assert_allclose(read(backend, tokens).array(), unchanged, atol=1e-4)
+
+
+@devices
+@pytest.mark.parametrize("variant", [VARIANTS[2], *FAMILIES.values()])
+def test_attention_weights_are_those_of_the_fused_call(device, variant):
+    def attend(attention, queries, keys, values):
+        expected[attention.layer] = attention.attend(queries, keys, torch.eye(9).expand(*keys.shape[:2], 9, 9))[0]
+        return attention.attend(queries, keys, values)
+
+    (model, backend), expected, seen = make(device, **variant), {}, []
+    model(torch.tensor([TOKENS[:9]]), attend=attend)
+    read(backend, TOKENS[:4])
+    backend.forward([Segment(0, 4, TOKENS[4:9], 0, [Hook(ATTENTION, 1, lambda _, x: seen.append(x.copy()))])])
+    np.testing.assert_allclose(seen, [expected[1].transpose(0, 1)[4:]], atol=1e-5)
+
+
+@devices
+@pytest.mark.parametrize("layer", [1, 2])
+def test_a_pass_can_start_at_any_layer(device, layer):
+    (model, backend), kept = make(device, **FAMILIES["llama"]), []
+    backend.forward([Segment(0, 0, TOKENS[:9], 0, [Hook("residual", layer, lambda _, x: kept.append(x.copy()))])])
+    backend.copy(0, 1, 4)
+    restore = Hook("residual", layer, lambda start, x: np.copyto(x, kept[0][start:]))
+    logits = backend.forward([Segment(1, 4, [0] * 5, 5, [restore])], first_layer=layer).array()
+    np.testing.assert_allclose(logits, plain(model, TOKENS[:9])[4:], atol=1e-4)
+    if layer == 2:
+        np.testing.assert_allclose(backend.read_out(kept[0]).array(), plain(model, TOKENS[:9]), atol=1e-4)
+
+
+@devices
+def test_what_a_sequence_left_in_the_cache_cannot_reach_the_next(device):
     model, backend = make(device)
-    trace = backend.trace(0, TOKENS[:12], [], [(0, 1)])
-    model.trf_blocks[0].attn.out_proj.weight[:, 8:16] = 0
-    np.testing.assert_allclose(backend.read_out(trace.hidden_states[-1]).array(), plain(model, TOKENS[:12]), atol=1e-4)
+    backend.forward([Segment(0, 0, TOKENS, 0, [Hook("residual", 0, lambda _, x: x.fill(np.nan))])])
+    rows = [read(backend, [token], start=start).array()[0] for start, token in enumerate(TOKENS[:3])]
+    np.testing.assert_allclose(rows, plain(model, TOKENS[:3]), atol=1e-4)
+
+
+def test_memory_follows_the_tokens_in_use():
+    def held():
+        return sum(layer.nbytes for layer in backend.cache.layers)
+
+    model, backend = make(**FAMILIES["llama"], context_length=2**20)
+    assert backend.cache_bytes(128) == 128 * 2 * 2 * model.cfg.kv_dim * 4
+    for slot in range(16):
+        read(backend, TOKENS[:128], slot)
+    assert backend.cache_bytes(128) * 16 <= held() <= backend.cache_bytes(128) * 33
+    for slot in range(1, 16):
+        backend.release(slot)
+    assert held() <= backend.cache_bytes(128) * 4
+    np.testing.assert_allclose(read(backend, TOKENS[128:], 0, 128).array(), plain(model, TOKENS)[128:], atol=1e-4)
+
+
+def test_an_interrupt_at_any_line_keeps_what_the_slots_held():
+    model, _ = make(**FAMILIES["llama"], n_layers=2)
+    checkpoint, expected = to_checkpoint(model), plain(model, TOKENS[:70])
+    edit = Hook("residual", 1, lambda _, x: x.fill(0))
+
+    def trace(frame, event, _):
+        if "torch_backend" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and "with " not in getline(frame.f_code.co_filename, frame.f_lineno) and not next(left):
+            raise KeyboardInterrupt
+        return trace
+
+    for lines in count(0, 7):
+        backend, left, tracer = TorchBackend(checkpoint, "cpu"), count(lines, -1), sys.gettrace()
+        read(backend, TOKENS[:64])
+        try:
+            sys.settrace(trace)
+            read(backend, [1], 0, 64)
+            backend.copy(0, 1, 64)
+            backend.forward([Segment(2, 0, TOKENS, 1, [edit])])
+            backend.release(2)
+            backend.release(1)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        read(backend, TOKENS[70:], 3)
+        np.testing.assert_allclose(read(backend, TOKENS[64:70], 0, 64).array(), expected[64:], atol=1e-4)
+    assert lines > 200
+
+
+def test_a_live_model_is_run_as_it_is():
+    model = GPTModel(SIZES).eval()
+    backend = TorchBackend(to_checkpoint(model), "cpu", context=20, model=model)
+    with torch.no_grad():
+        model.final_norm.scale *= 2
+        expected = plain(model, TOKENS[:20])
+    np.testing.assert_allclose(read(backend, TOKENS[:20]).array(), expected, atol=1e-4)
+    assert backend.context == 20 and all(parameter.requires_grad for parameter in model.parameters())
 
 
 @devices

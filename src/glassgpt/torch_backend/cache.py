@@ -1,58 +1,78 @@
-"""Keys and values, in one tensor whose address never changes, as CUDA graphs require."""
+"""Keys and values, in cells that slots take as they grow and give back when they are released (a paged cache).
+
+Ctrl-C may land anywhere, so the only record is each slot's list of cells: a cell is free if no list names it.
+"""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from glassgpt.backend import Ids
 from glassgpt.config import ModelConfig
 
-GPU_SLOTS, OTHER_SLOTS = 65, 17  # a full batch, and the slot that the scheduler keeps free
-OTHER_BYTES = 4 << 30
+PAGE = 64  # how many cells a slot takes at a time
+# The cells that padding reads and writes. A masked value is still multiplied by its weight of 0, so it must be finite.
+BLANK, SPARE = 0, 1
+RESERVED = 2
+NO_CELLS = np.zeros(0, np.int64)
 
 
 class Cache:
-    """Each slot lives in a lane of the tensor. Slots change lanes, so that a batch can be a slice and not a copy."""
+    def __init__(self, config: ModelConfig, slots: int, dtype: torch.dtype, device: torch.device) -> None:
+        shape = (2, config.n_kv_heads, config.head_dim)
+        self.layers = [torch.zeros((RESERVED, *shape), dtype=dtype, device=device) for _ in range(config.n_layers)]
+        self.cells: list[Ids] = [NO_CELLS] * slots  # for each slot, the cell of each position
+        self.cell_bytes = math.prod(shape) * dtype.itemsize  # in one layer
 
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self.spare = config.context_length  # a position that padding writes to and nothing reads
-        lane_shape = (config.n_heads, config.context_length + 1, config.head_dim)
-        lane_bytes = config.n_layers * 2 * math.prod(lane_shape) * dtype.itemsize
-        if device.type == "cuda":
-            slots = min(GPU_SLOTS, torch.cuda.mem_get_info(device)[0] // 2 // lane_bytes)
-        else:
-            slots = min(OTHER_SLOTS, OTHER_BYTES // lane_bytes)
-        self.lanes = list(range(max(slots, 2)))  # by slot
-        self.filled = [0] * len(self.lanes)  # positions in use, by slot
+    @property
+    def capacity(self) -> int:
+        return min(map(len, self.layers))  # an interrupted resize leaves them unequal
 
-        # Zeros, because a masked position is still multiplied by its weight of 0, and leftover memory may be NaN.
-        shape = (config.n_layers, 2, len(self.lanes), *lane_shape)  # [layers, keys and values, lanes, H, T, d]
-        if device.type == "cpu":  # NumPy's zeros take no memory until they are written
-            self.tensor = torch.from_numpy(np.zeros(len(self.lanes) * lane_bytes, np.uint8)).view(dtype).view(shape)
-        else:
-            self.tensor = torch.zeros(shape, dtype=dtype, device=device)
+    def bytes_for(self, length: int) -> int:
+        return _whole_pages(length) * self.cell_bytes * len(self.layers)
 
-    def span(self, slot: int, length: int) -> torch.Tensor:
-        """A view of a slot's first positions: [layers, 2, 1, H, length, d]."""
-        lane = self.lanes[slot]
-        return self.tensor[:, :, lane : lane + 1, :, :length]
+    def reserve(self, slot: int, length: int) -> Ids:
+        """The cells of a slot's first `length` positions. New ones are the lowest that are free."""
+        if (lacking := _whole_pages(length) - len(self.cells[slot])) > 0:
+            free = np.ones(self.capacity + lacking, np.bool_)
+            free[:RESERVED] = free[np.concatenate(self.cells)] = False
+            new = np.flatnonzero(free)[:lacking]
+            if new[-1] >= self.capacity:
+                self._resize(2 * int(new[-1]))  # on a CPU, the half that is not written takes no memory
+            self.cells[slot] = np.concatenate([self.cells[slot], new])
+        return self.cells[slot][:length]
 
     def copy(self, source: int, target: int, length: int) -> None:
         if source != target:
-            self.span(target, length).copy_(self.span(source, length))
-            self.filled[target] = length
+            sources, targets = self.index(self.cells[source][:length]), self.index(self.reserve(target, length))
+            for layer in self.layers:
+                layer[targets] = layer[sources]
 
-    def gather(self, slots: Sequence[int], lanes: int) -> None:
-        """Move these slots into the first `lanes` lanes. A batch that goes on decoding moves only once."""
-        free = set(range(lanes)) - {self.lanes[slot] for slot in slots}
-        for slot in slots:
-            if self.lanes[slot] >= lanes:
-                self._swap(slot, self.lanes.index(free.pop()))
+    def release(self, slot: int) -> None:
+        self.cells[slot] = NO_CELLS
 
-    def _swap(self, one: int, other: int) -> None:
-        length = max(self.filled[one], self.filled[other])
-        kept = self.span(one, length).clone()
-        self.span(one, length).copy_(self.span(other, length))
-        self.span(other, length).copy_(kept)
-        self.lanes[one], self.lanes[other] = self.lanes[other], self.lanes[one]
+    def shrink(self) -> None:
+        """Give memory back to the system if most of it, at the end, is free."""
+        if 4 * self._end() < self.capacity:
+            self._resize(self._end())
+
+    def index(self, cells: Ids) -> Tensor:
+        return torch.from_numpy(cells).to(self.layers[0].device)
+
+    def _end(self) -> int:
+        """No cell from here on is in use."""
+        return int(np.concatenate(self.cells).max(initial=RESERVED - 1)) + 1
+
+    def _resize(self, capacity: int) -> None:
+        """A layer at a time, so that there are never two copies of the cache."""
+        end = self._end()
+        for number, layer in enumerate(self.layers):
+            resized = layer.new_empty((capacity, *layer.shape[1:]))
+            resized[:end] = layer[:end]
+            self.layers[number] = resized
+
+
+def _whole_pages(length: int) -> int:
+    return -(-length // PAGE) * PAGE

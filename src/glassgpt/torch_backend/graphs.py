@@ -21,9 +21,15 @@ class Graphs:
     def __init__(self) -> None:
         self.recordings: dict[Hashable, Recording] = {}
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._version = 0
 
-    def run(self, shape: Hashable, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """Return function(inputs), in memory that the next run may overwrite. Repeating the call must be harmless."""
+    def run(self, version: int, shape: Hashable, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Return function(inputs), in memory that the next run may overwrite. Repeating the call must be harmless.
+
+        version: changes whenever a tensor that the function uses has moved, which voids the recordings.
+        """
+        if version != self._version:
+            self.recordings, self._pool, self._version = {}, torch.cuda.graph_pool_handle(), version
         if shape not in self.recordings:
             self.recordings[shape] = self._record(function, inputs.cuda())
         recording = self.recordings[shape]

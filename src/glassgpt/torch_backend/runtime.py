@@ -1,15 +1,28 @@
 """The device, and the PyTorch settings under which the back end runs."""
 
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from glassgpt.errors import GlassGPTError
 
+T = TypeVar("T")
+
 _lock = threading.RLock()  # matrix precision is a setting of the whole process
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held the lock does not exist in a forked child
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def find_device(name: str) -> torch.device:
@@ -30,12 +43,16 @@ class Runtime:
     device: torch.device
     threads: int | None
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Make float32 mean float32, whatever the caller has switched on, and put the caller's settings back."""
-        # Not inference mode: a CUDA graph recorded in it can break the graphs that the caller records outside it.
-        with _lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
-            undo.enter_context(torch.autocast(self.device.type, enabled=False))
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Make float32 mean float32, whatever the caller has switched on, and put the caller's settings back.
+
+        As a context manager this would keep the lock if Ctrl-C landed between its `yield` and the caller's block.
+        """
+        with _lock, ExitStack() as undo:
+            if torch.is_inference_mode_enabled():  # a cache made in that mode could not be written outside it
+                undo.enter_context(torch.inference_mode(False))
+            if torch.is_autocast_enabled(self.device.type):
+                undo.enter_context(torch.autocast(self.device.type, enabled=False))
             for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
                 if matmul.fp32_precision in ("tf32", "bf16"):
                     undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
@@ -45,4 +62,7 @@ class Runtime:
                 torch.set_num_threads(self.threads)
             if self.device.type == "cuda":
                 undo.enter_context(torch.cuda.device(self.device))
-            yield
+            try:
+                return function(*arguments)
+            except torch.OutOfMemoryError:
+                raise GlassGPTError(f"{self.device} is out of memory; free some there, or lower `context`") from None
