@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import ALPHABET, character_tokenizer, random_module, tiny_model
 
 import glassgpt
-from glassgpt import cpu
+from glassgpt.cpu import backend as cpu
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.nn import generate_text_simple
 
@@ -22,7 +22,7 @@ def drafted():
         patch.setattr(cpu, "DRAFT_FROM", 0)
         patch.setattr(cpu, "PATIENCE", 0)
         lm = tiny_model()
-    lm.scheduler.drafting._model_length = lambda room: 5
+    lm.scheduler.drafting.controller.model_length = lambda *_: 5
     return lm
 
 
@@ -74,10 +74,10 @@ def test_drafted_sampling_follows_predict(drafted):
     """The second token is always a checked draft. Its distribution is a sum over the first."""
     first = drafted.predict("ab").probabilities
     expected = sum(chance * drafted.predict([0, 1, token]).probabilities for token, chance in enumerate(first))
-    before, draws = drafted.scheduler.drafting.proposed, 3000
+    before, draws = drafted.scheduler.drafts_proposed, 3000
     texts = (drafted.generate("ab", 3, temperature=1, top_k=None, seed=s, ignore_eos=True) for s in range(draws))
     counts = Counter(text.ids[1] for text in texts)
-    assert drafted.scheduler.drafting.proposed - before == draws
+    assert drafted.scheduler.drafts_proposed - before == draws
     chi_square = sum((counts[token] - draws * chance) ** 2 / (draws * chance) for token, chance in enumerate(expected))
     assert chi_square < 112  # the 99.9th percentile with 70 degrees of freedom
     assert len(ALPHABET) == 71

@@ -67,11 +67,12 @@ class Batch:
             if (leader := one.leader) and (len(leader.slot.tokens) >= one.shared or leader not in self.running):
                 self.slots.catch_up(one.slot, one.window.reusable)
                 one.leader = None
+        served = {one.caller for one in self.running}
         for caller in self.callers.copy():
             closed = not caller.open  # read first: its thread may add requests, and then close it
             while caller.waiting and caller.waiting[0].finish_reason:
                 caller.waiting.popleft()
-            if closed and not caller.waiting and not any(one.caller is caller for one in self.running):
+            if closed and not caller.waiting and caller not in served:
                 self.callers.remove(caller)
 
     def repair(self) -> None:
@@ -171,8 +172,7 @@ class Batch:
 
     def _suspend(self, one: Running) -> None:
         """Its slot keeps its tokens, so if it goes on soon it reads nothing again."""
-        waiting = one.caller.waiting
-        if not one.request.finish_reason and not (waiting and waiting[0] is one.request):
-            waiting.appendleft(one.request)
+        if not one.request.finish_reason and one.request not in one.caller.waiting:
+            one.caller.waiting.appendleft(one.request)
         self.slots.touch(one.slot)
         self.running = [other for other in self.running if other is not one]

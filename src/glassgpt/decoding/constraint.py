@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 UNWRITABLE = "it needs a character that this model's tokenizer lacks"
 
 _vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
-_last_checked: WeakKeyDictionary[Tokenizer, str] = WeakKeyDictionary()  # the requests of a batch share a grammar
+_openings: WeakKeyDictionary[Tokenizer, tuple[str, Sequence[int]]] = WeakKeyDictionary()  # the last: batches share one
 
 
 class Allowed(NamedTuple):
@@ -99,13 +99,17 @@ class Constraint:
         return Allowed(mask=mask)
 
 
-def check_grammar(grammar: str, tokenizer: Tokenizer) -> None:
-    """Refuse what cannot be compiled, or begun with this tokenizer."""
-    if _last_checked.get(tokenizer) != grammar:
-        first = Constraint(grammar, tokenizer).after()
-        if first.error or first.complete:
-            raise refusal(first.error or "it matches only the empty text")
-        _last_checked[tokenizer] = grammar
+def forced_opening(grammar: str, tokenizer: Tokenizer) -> Sequence[int]:
+    """The tokens that come before the first choice, if there is one. Refuses a grammar that cannot be begun."""
+    last = _openings.get(tokenizer)
+    if last is None or last[0] != grammar:
+        constraint = Constraint(grammar, tokenizer)
+        opening = constraint.after().forced
+        then = constraint.after(opening)
+        if then.error or (then.complete and not opening):
+            raise refusal(then.error or "it matches only the empty text")
+        last = _openings[tokenizer] = grammar, () if then.complete else opening
+    return last[1]
 
 
 def refusal(reason: str) -> GlassGPTError:

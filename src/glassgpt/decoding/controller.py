@@ -1,6 +1,6 @@
 """How many drafts to make.
 
-Drafts never change the text, so the choice can follow the clock: it is whatever has been giving the most tokens a second.
+Drafts never change the text, so the choice can follow the clock: whatever has been giving the most tokens a second.
 """
 
 import math

@@ -9,13 +9,12 @@ products, modulo 2⁶⁴, are uniform and as good as independent.
 import math
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache
-from hashlib import blake2b, shake_128
+from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glassgpt.backend import Ids
+from glassgpt.backend import Ids, token_numbers
 from glassgpt.decoding.sampling import Doubles, Options
 
 MANY = 4096  # options; two logarithms for each of a whole vocabulary take a third of a millisecond
@@ -63,8 +62,3 @@ def contenders(weights: Doubles, bits: NDArray[np.uint64]) -> Ids:
     needed = gumbel(bits[best : best + 1])[0] + gap
     lucky = int((math.exp(-math.exp(-needed)) - 1e-12) * 2**64)  # the bits that give that noise, less any rounding
     return np.flatnonzero((weights > weights[best] - gap) | (bits > lucky))
-
-
-@lru_cache(maxsize=8)
-def token_numbers(vocabulary: int) -> NDArray[np.uint64]:
-    return np.frombuffer(shake_128(b"glassgpt").digest(8 * vocabulary), "<u8") | 1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glassgpt.backend import Floats, Hook, Logits
-from glassgpt.decoding.constraint import check_grammar
+from glassgpt.decoding.constraint import forced_opening
 from glassgpt.decoding.sampling import Sampling, likeliest, log_softmax
 from glassgpt.decoding.text import TextStream
 from glassgpt.edits import Edits
@@ -42,6 +42,10 @@ def read_arrays(logits: Logits, targets: list[list[int]]) -> list[Floats]:
     return np.split(logits.array(), np.cumsum([len(own) for own in targets[:-1]], dtype=np.int64))
 
 
+def _read_nothing(_: Logits, targets: list[list[int]]) -> list[None]:
+    return [None] * len(targets)
+
+
 @dataclass(frozen=True)
 class LogprobReader:
     alternatives: int
@@ -72,15 +76,14 @@ class Request:
         reader: Reader | None = None,
         alternatives: int | None = None,
         edits: Edits = NO_EDITS,
-        edits_offset: int = 0,  # where the prompt begins in the sequence whose positions the edits name
         hooks: Sequence[Hook] = (),  # they run after the edits, and may see a position more than once
         choice: int = 0,  # which of several answers with one seed
         dropped: int = 0,  # tokens cut from the front of the prompt
     ) -> None:
-        if sampling.grammar:
-            check_grammar(sampling.grammar, tokenizer)
+        if hooks and sampling.max_tokens == 0 and score_from is None:  # the hooks alone want it read
+            score_from, reader = len(prompt) - 1, _read_nothing
         self.sampling, self.tokenizer, self.alternatives, self.dropped = sampling, tokenizer, alternatives, dropped
-        self.edits, self.edits_offset, self.hooks = edits, edits_offset, tuple(hooks)
+        self.edits, self.hooks = edits, tuple(hooks)
         self.reader: Reader = reader or LogprobReader(alternatives or 0)
         self.tokens = list(prompt)  # grows as tokens are generated, end-of-text included
         self.prompt_length = len(prompt)
@@ -99,6 +102,11 @@ class Request:
         self._complete_at = 0  # the length at which the text completes its grammar
         self._text = TextStream(sampling.stops)
         self._finish_if_scored()
+        if sampling.grammar:
+            opening = forced_opening(sampling.grammar, tokenizer)
+            if self.skips_forced and len(opening) < sampling.max_tokens:
+                for token in opening:  # read with the prompt, which saves a step
+                    self.append(token)
 
     @property
     def generated(self) -> list[int]:
@@ -114,9 +122,16 @@ class Request:
         return self._results[-1][0] if self._results else self.score_from
 
     @property
+    def skips_forced(self) -> bool:
+        """Whether tokens that a grammar forces can do without their logits."""
+        return self.alternatives is None and self.unscored >= self.prompt_length
+
+    @property
     def results(self) -> list[Any]:
         """What the reader made of each chunk of the prompt."""
         return [result for _, result in self._results]
+
+    scores = results
 
     @property
     def logprobs(self) -> list[TokenLogprob]:
@@ -129,7 +144,7 @@ class Request:
         """Stop the work, from any thread. The scheduler frees the slot at its next step."""
         self.finish_reason = self.finish_reason or "cancelled"
 
-    # The rest is for the scheduler. Each change takes effect in a single append, and `repair` completes what follows it.
+    # The rest is for the scheduler. A change takes effect in one append, and `repair` completes what follows.
 
     def add_result(self, count: int, result: Any) -> None:
         self._results.append((self.unscored + count, result))

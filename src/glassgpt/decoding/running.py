@@ -84,8 +84,8 @@ class Running:
         self.recall: Recall | None = None
         self.hooks = request.hooks
         if request.edits:
-            kept = request.tokenizer.kept(request.tokens) if request.edits_offset else window.kept
-            self.hooks = request.edits.hooks(request.edits_offset + window.offset, kept) + request.hooks
+            kept = window.kept if window.offset else request.tokenizer.kept(request.tokens)
+            self.hooks = request.edits.hooks(request.dropped + window.offset, kept) + request.hooks
 
     @property
     def sampler(self) -> Sampler:

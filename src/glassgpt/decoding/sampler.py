@@ -99,10 +99,9 @@ class Sampler:
         self.request.append(token, row, bool(self.constraint and self.constraint.after().complete))
 
     def append_forced(self) -> None:
-        """Forced tokens need no logits, unless their log-probabilities are wanted. The next step reads them all."""
-        request = self.request
-        if self.constraint and request.alternatives is None and request.unscored >= request.prompt_length:
-            while not request.finish_reason and (forced := self.forced()):
+        """Add what the grammar forces, without a step for each token. The next step reads them all."""
+        if self.constraint and self.request.skips_forced:
+            while not self.request.finish_reason and (forced := self.forced()):
                 self.append(forced[0])
 
     def _note(self, token: int) -> None:

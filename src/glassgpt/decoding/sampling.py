@@ -29,9 +29,9 @@ class Sampling:
     min_p: Annotated[float | None, Flag("Drop tokens under this fraction of the best one's chance.")] = None
     repetition_penalty: Annotated[float | None, Flag("Above 1 discourages tokens already seen.")] = None
     seed: Annotated[int | None, Flag("The same seed gives the same text.")] = None
-    stop: Annotated[
-        str | Sequence[str] | None, Flag("End before this string. May be repeated.", list[str] | None)
-    ] = None
+    stop: Annotated[str | Sequence[str] | None, Flag("End before this string. May be repeated.", list[str] | None)] = (
+        None
+    )
     ignore_eos: Annotated[bool, Flag("Go on past end-of-text.")] = False
     presence_penalty: Annotated[float, Flag("Subtracted from the logit of each token already written.")] = 0.0
     frequency_penalty: Annotated[float, Flag("Subtracted again for each time that it was written.")] = 0.0
@@ -58,7 +58,8 @@ class Sampling:
             check_int("seed", self.seed, 0, 2**64 - 1)
         if not isinstance(self.logit_bias, Mapping | None):
             raise GlassGPTError("`logit_bias` must map token ids to numbers")
-        for bias in (self.logit_bias or {}).values():
+        for token, bias in (self.logit_bias or {}).items():
+            check_int("a token id", token, 0)
             check_number("a logit_bias", bias, -10_000, 10_000)
         if len(self.stops) > MAX_STOPS:
             raise GlassGPTError(f"there may be {MAX_STOPS} stop strings, not {len(self.stops):,}")
