@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,20 @@ class Located(NamedTuple):
     ids: list[int]
     offsets: NDArray[np.int64]  # [tokens, 2], in characters, with no gaps. Tokens that share a character all span it
     sizes: NDArray[np.int64]  # each token's share of the text's UTF-8 bytes
+
+    @classmethod
+    def join(cls, pieces: Sequence["Located"]) -> "Located":
+        if len(pieces) == 1:
+            return pieces[0]
+        texts, ids, offsets, sizes = zip(*pieces, strict=True)
+        shifted = [spans + start for spans, start in zip(offsets, accumulate(map(len, texts), initial=0), strict=False)]
+        return cls("".join(texts), list(chain.from_iterable(ids)), np.concatenate(shifted), np.concatenate(sizes))
+
+    def split(self, token: int) -> tuple["Located", "Located"]:
+        """Cut before a token that begins a character."""
+        at = self.offsets[token, 0]
+        head = Located(self.text[:at], self.ids[:token], self.offsets[:token], self.sizes[:token])
+        return head, Located(self.text[at:], self.ids[token:], self.offsets[token:] - at, self.sizes[token:])
 
 
 class Tokenizer:
@@ -125,9 +140,9 @@ class Tokenizer:
         spans = np.array(found.offsets[first:], np.int64).reshape(-1, 2) - len(anchor)
         return self._measure(text, found.ids[first:], spans)
 
-    def locate_ids(self, ids: list[int]) -> Located:
+    def locate_ids(self, ids: list[int], follows: bool = False) -> Located:
         """For ids that came without a text: measure them on what they decode to."""
-        spellings = self._spellings(ids, follows=False)
+        spellings = self._spellings(ids, follows)
         edges, data = np.cumsum([0, *map(len, spellings)]), b"".join(spellings)
         continues = np.frombuffer(data + b" ", np.uint8) >> 6 == 0b10  # UTF-8's later bytes
         begun = np.concatenate([[0], np.cumsum(~continues)])[edges]

@@ -1,26 +1,26 @@
 """glassgpt eval"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 import glassgpt
 from glassgpt import evaluation
-from glassgpt.cli import options, terminal
-from glassgpt.cli.score import Bos, Field, Lines, Stride
-from glassgpt.cli.score_output import finite
+from glassgpt.cli import options, rows, terminal
+from glassgpt.cli.score import Bos, Keep, ReadingFlags, Stride, Window
 from glassgpt.errors import GlassGPTError
 from glassgpt.evaluation import Estimate, Result
-from glassgpt.evaluation.texts import can_reread
-
-if TYPE_CHECKING:
-    from glassgpt.api import Model
+from glassgpt.text.inputs import Reading, can_reread
+from glassgpt.text.records import Record
 
 File = Annotated[str, Argument(help="The file to read, or - for standard input.", show_default=False)]
 Limit = Annotated[int | None, Option(help="Use only this many items.")]
+Out = Annotated[Path | None, Option("--out", "-o", help="Also write a row for each item to this .csv or .jsonl.")]
 
 command = Typer(
     rich_markup_mode=None,
@@ -31,64 +31,57 @@ command = Typer(
 @command.command()
 def perplexity(
     file: File,
-    field: Field = None,
-    lines: Lines = False,
     bos: Bos = False,
+    window: Window = None,
     stride: Stride = None,
     limit: Annotated[int | None, Option(help="Score only this many tokens.")] = None,
+    out: Out = None,
+    keep: Keep = None,
+    *,
+    reading: ReadingFlags,
     model: options.Models = None,
-    precision: options.Precision = "exact",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    tokenizer: options.Tokenizer = None,
-    heads: options.Heads = None,
-    encoding: options.Encoding = "utf-8",
+    loading: options.Loading,
     json: options.Json = False,
 ) -> None:
     """Perplexity and bits per byte of a corpus.
 
     Example: glassgpt eval perplexity wiki.test.raw --stride 1024
     """
-    task = partial(evaluation.perplexity, field=field, lines=lines, bos=bos, stride=stride)
-    load = loader(precision, device, threads, tokenizer, heads)
-    compare(task, file, limit, encoding, model, load, json)
+    task = partial(evaluation.perplexity, path=file, bos=bos, window=window, stride=stride, limit=limit, **reading)
+    compare(task, [file], model, loading, out, keep, json)
 
 
 @command.command()
 def cloze(
     file: File,
-    field: Field = None,
     limit: Limit = None,
+    out: Out = None,
+    keep: Keep = None,
+    *,
+    reading: Annotated[dict[str, Any], options.FlagsOf(Reading, "field", "read_as", "encoding", group="Reading")],
     model: options.Models = None,
-    precision: options.Precision = "exact",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    tokenizer: options.Tokenizer = None,
-    heads: options.Heads = None,
-    encoding: options.Encoding = "utf-8",
+    loading: options.Loading,
     json: options.Json = False,
 ) -> None:
     """Predict the last word of each passage, as in LAMBADA.
 
-    A passage is a row of JSONL or CSV, or a line of any other file.
+    A passage is a row of JSONL or CSV, or a line of plain text.
 
     Example: glassgpt eval cloze lambada_test.jsonl --limit 500
     """
-    load = loader(precision, device, threads, tokenizer, heads)
-    compare(partial(evaluation.cloze, field=field), file, limit, encoding, model, load, json)
+    compare(partial(evaluation.cloze, path=file, limit=limit, **reading), [file], model, loading, out, keep, json)
 
 
 @command.command()
 def choice(
     file: File,
     limit: Limit = None,
+    out: Out = None,
+    keep: Keep = None,
+    *,
+    reading: Annotated[dict[str, Any], options.FlagsOf(Reading, "read_as", "encoding", group="Reading")],
     model: options.Models = None,
-    precision: options.Precision = "exact",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    tokenizer: options.Tokenizer = None,
-    heads: options.Heads = None,
-    encoding: options.Encoding = "utf-8",
+    loading: options.Loading,
     json: options.Json = False,
 ) -> None:
     """Multiple choice, or minimal pairs.
@@ -97,7 +90,7 @@ def choice(
 
     Example: glassgpt eval choice hellaswag_val.jsonl --limit 500
     """
-    compare(evaluation.choice, file, limit, encoding, model, loader(precision, device, threads, tokenizer, heads), json)
+    compare(partial(evaluation.choice, path=file, limit=limit, **reading), [file], model, loading, out, keep, json)
 
 
 @command.command()
@@ -106,12 +99,10 @@ def harness(
     include_path: Annotated[str | None, Option(help="A folder of your own task files.")] = None,
     num_fewshot: Annotated[int | None, Option(help="Examples before each item.  [default: the task's]")] = None,
     limit: Limit = None,
+    out: Out = None,
+    *,
     model: options.Models = None,
-    precision: options.Precision = "exact",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    tokenizer: options.Tokenizer = None,
-    heads: options.Heads = None,
+    loading: options.Loading,
     json: options.Json = False,
 ) -> None:
     """Run tasks of lm-evaluation-harness.
@@ -122,30 +113,35 @@ def harness(
     """
     from glassgpt.evaluation.harness import Harness
 
-    suite = Harness(tasks, include_path, num_fewshot, limit)
-    load, names = loader(precision, device, threads, tokenizer, heads), model or [options.DEFAULT_MODEL]
-    report(((name, suite.run(load(name))) for name in names), json)
-
-
-def loader(
-    precision: str, device: str, threads: int | None, tokenizer: str | None, heads: int | None
-) -> Callable[[str], "Model"]:
-    return lambda name: glassgpt.load(name, precision, device, threads, tokenizer=tokenizer, heads=heads, drafts=False)
+    compare(Harness(tasks, include_path, num_fewshot, limit).run, tasks, model, loading, out, None, json)
 
 
 def compare(
     task: Callable[..., Result],
-    file: str,
-    limit: int | None,
-    encoding: str,
+    inputs: list[str],
     models: list[str] | None,
-    load: Callable[[str], "Model"],
+    loading: dict[str, Any],
+    out: Path | None,
+    keep: list[str] | None,
     json: bool,
 ) -> None:
     names = models or [options.DEFAULT_MODEL]
-    if len(names) > 1 and not can_reread(file):
+    if len(names) > 1 and not all(map(can_reread, inputs)):
         raise GlassGPTError("each model reads the input anew, which a pipe does not allow; save it to a file")
-    report(((name, task(load(name), file, limit=limit, encoding=encoding)) for name in names), json)
+    if keep and not out:
+        raise GlassGPTError("--keep copies fields to the rows of --out; add --out")
+
+    def write_item(name: str, numbers: Iterator[int], record: Record | None, results: rows.Row) -> None:
+        labels = {"model": name, "item_number": next(numbers)}
+        write(labels | rows.beside(rows.kept(record, keep), [*labels, *results]) | results)
+
+    def run(name: str) -> tuple[str, Result]:
+        lm = glassgpt.load(name, **loading, drafts=False)
+        return name, task(lm, on_item=partial(write_item, name, count(1)) if out else None)
+
+    sources = [*inputs, *names, loading.get("tokenizer") or "-"]
+    with rows.open_rows(out, None, False, sources) as write:
+        report(map(run, names), json)
 
 
 def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
@@ -154,9 +150,9 @@ def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
     try:
         for name, result in results:
             if json:
-                terminal.write_json({"model": name, **result.counts, **flatten(result)})
+                terminal.write_json({"model": name, **result.counts, **flatten(result), **result.settings})
             else:
-                counts = {key: f"{count:,}" for key, count in result.counts.items()}
+                counts = {key: f"{number:,}" for key, number in (result.counts | result.settings).items()}
                 metrics = {key: spell(key, estimate) for key, estimate in result.metrics.items()}
                 columns.append({"model": terminal.visible(name), **metrics, **counts})
     finally:
@@ -166,7 +162,7 @@ def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
 
 def flatten(result: Result) -> dict[str, float | None]:
     pairs = (((key, value), (f"{key}_stderr", stderr)) for key, (value, stderr) in result.metrics.items())
-    return {key: finite(value) for pair in pairs for key, value in pair}
+    return {key: rows.finite(value) for pair in pairs for key, value in pair}
 
 
 def spell(name: str, estimate: Estimate) -> str:

@@ -1,176 +1,147 @@
-"""Scores as rows, and rows as a table, coloured text, JSONL or CSV. Everything is written as it comes."""
+"""Scores as rows, or as coloured text. Everything is written as it comes."""
 
-import csv
-import json
 import math
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from functools import partial
+from typing import Any, TextIO
 
 from glassgpt.cli import terminal
-
-if TYPE_CHECKING:
-    from glassgpt.scoring.scores import Score, Totals
+from glassgpt.cli.rows import CsvRows, JsonRows, Row, TableRows, beside
+from glassgpt.cli.score_input import Item
+from glassgpt.errors import warn
+from glassgpt.scoring.scores import Score, Totals
 
 COLUMNS = {
     "token": ("token_number", "token", "token_id", "start", "end", "logprob", "surprisal", "rank", "entropy"),
     "word": ("word_number", "word", "start", "end", "surprisal", "surprisal_corrected"),
-    "text": ("text", "tokens", "logprob", "surprisal", "perplexity", "bits_per_byte"),
+    "text": ("text", "tokens", "logprob", "surprisal", "perplexity", "bits_per_byte", "window", "stride"),
+    "row": ("start", "end", "surprisal", "surprisal_corrected", "tokens", "shares_token"),
 }
-Row = dict[str, Any]
-
-# A spreadsheet runs a cell that starts like this. Apostrophes count too, so that adding one can be undone.
-_FORMULA = re.compile(r"'*(\s*[=+\-@]|\t)")
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 _SHADES = (231, 230, 229, 222, 215, 209, 203)  # of the 256 terminal colours: white to red
 _BITS_A_SHADE = 3
 
 
-def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+class Report:
+    """Rows of data, each with the columns that say which text it belongs to."""
 
+    def __init__(self, writer: type[JsonRows], out: TextIO, by: str) -> None:
+        self.writer, self.out, self.by = writer(out), out, by
 
-class Writer(ABC):
-    """Takes each text's scores in parts. `labels` are the columns that say which text a row belongs to."""
+    def add(self, item: Item, parts: Iterable[Score]) -> None:
+        """Take one text's scores."""
+        labels = item.labels | ({} if self.by == "row" else beside(item.fields, [*item.labels, *COLUMNS[self.by]]))
+        self.begin(labels)
+        totals, count = Totals(), 0
+        for part in parts:
+            totals += part.totals
+            rows = list(self._rows(item, part, count, totals))
+            self.write(labels, rows, part)
+            count += len(rows)
+        self.end(totals, part)
 
-    def __init__(self, out: TextIO, by: str) -> None:
-        self.out, self.by = out, by
-        self.count = 0  # rows of the current text
+    def begin(self, labels: Row) -> None:
+        if self.by != "row":
+            self.writer.head([*labels, *COLUMNS[self.by]])
 
-    def part(self, labels: Row, score: "Score") -> None:
-        if self.by != "text":
-            for values in self._values(score):
-                self.count += 1
-                self.row(labels, dict(zip(COLUMNS[self.by], (self.count, *map(finite, values)), strict=True)))
+    def write(self, labels: Row, rows: list[Row], part: Score) -> None:
+        for row in rows:
+            self.writer.write(labels | row)
 
-    def end(self, labels: Row, text: str | None, totals: "Totals") -> None:
-        if self.by == "text":
-            logprob = totals.logprob if totals.tokens else None
-            values = (text, totals.tokens, logprob, totals.surprisal, totals.perplexity, totals.bits_per_byte)
-            self.row(labels, dict(zip(COLUMNS["text"], map(finite, values), strict=True)))
-        self.count = 0
+    def end(self, totals: Totals, last: Score) -> None:
+        pass
 
-    @abstractmethod
-    def row(self, labels: Row, row: Row) -> None: ...
+    def _rows(self, item: Item, part: Score, count: int, totals: Totals) -> Iterator[Row]:
+        columns = COLUMNS[self.by]
+        if self.by == "row":
+            for fields, region in zip(item.rows, part.regions(item.spans), strict=True):
+                if region.shares_token:
+                    warn("some tokens lie across two rows, and count in the first; shares_token marks those rows")
+                yield beside(fields, [*item.labels, *columns]) | {name: getattr(region, name) for name in columns}
+        elif self.by != "text":
+            for number, values in enumerate(self._values(part), count + 1):
+                yield dict(zip(columns, (number, *values), strict=True))
+        elif part.last:
+            text = item.text.string if isinstance(item.text.chunks, list) else None  # a whole file is not kept
+            yield {"text": text, **totals.as_row(), "window": part.window, "stride": part.stride}
 
-    def _values(self, score: "Score") -> Iterator[tuple[Any, ...]]:
+    def _values(self, score: Score) -> Iterable[tuple[Any, ...]]:
         if self.by == "word":
-            return (tuple(vars(word).values()) for word in score.words)
+            return map(astuple, score.words)
         ranks = [rank or None for rank in score.ranks.tolist()]
         numbers = (*score.offsets.T.tolist(), score.logprobs.tolist(), score.surprisals.tolist(), ranks)
         return zip(score.tokens, score.ids, *numbers, score.entropies.tolist(), strict=True)
 
 
-class JsonWriter(Writer):
-    def row(self, labels: Row, row: Row) -> None:
-        self.out.write(json.dumps({name: finite(value) for name, value in labels.items()} | row) + "\n")
-
-
-class CsvWriter(Writer):
-    def __init__(self, out: TextIO, by: str) -> None:
-        super().__init__(out, by)
-        self.csv = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        self.headed = False
-
-    def part(self, labels: Row, score: "Score") -> None:
-        if not self.headed:
-            self.csv.writerow(map(self._cell, [*labels, *COLUMNS[self.by]]))
-            self.headed = True
-        super().part(labels, score)
-
-    def row(self, labels: Row, row: Row) -> None:
-        self.csv.writerow(map(self._cell, [*labels.values(), *row.values()]))
-
-    @staticmethod
-    def _cell(value: Any) -> Any:
-        if isinstance(value, list | dict):
-            value = json.dumps(value)
-        if not isinstance(value, str):
-            return value
-        guard = "'" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else ""
-        return guard + terminal.visible(value)  # a NUL would end the file for R
-
-
-class TableWriter(Writer):
-    """The text comes last in a line, so that no width has to be known in advance."""
+class TableReport(Report):
+    """Tokens and words get a table for each text, between its labels and its totals."""
 
     def __init__(self, out: TextIO, by: str) -> None:
-        super().__init__(out, by)
-        self.numbers = [name for name in COLUMNS[by] if name not in (by, f"{by}_number")]
-        self.headed = False
+        super().__init__(TableRows, out, by)
+        self.apart = by in ("token", "word")
 
-    def row(self, labels: Row, row: Row) -> None:
-        if not self.headed:
-            if self.by != "text":
-                self.out.write(_heading(labels))
-            self._line(self.numbers, self.by)
-            self.headed = True
-        cells = [_number(row[name]) for name in self.numbers]
-        self._line(cells, _describe(labels) if row[self.by] is None else terminal.quoted(row[self.by]))
+    def begin(self, labels: Row) -> None:
+        if self.apart:
+            self.writer = TableRows(self.out)
+            self.out.write(_heading(labels))
 
-    def end(self, labels: Row, text: str | None, totals: "Totals") -> None:
-        super().end(labels, text, totals)
-        if self.by != "text":
-            self.out.write(_summary(totals))
-            self.headed = False
+    def write(self, labels: Row, rows: list[Row], part: Score) -> None:
+        for row in rows:
+            shown = row if self.apart else labels | row
+            hidden = ("text_number", f"{self.by}_number") if self.by != "row" else ("text_number", "start", "end")
+            self.writer.write({name: value for name, value in shown.items() if name not in hidden})
 
-    def _line(self, cells: list[str], text: str) -> None:
-        padded = (cell.rjust(max(7, len(name))) for cell, name in zip(cells, self.numbers, strict=True))
-        self.out.write("  ".join([*padded, text]) + "\n")
+    def end(self, totals: Totals, last: Score) -> None:
+        if self.apart:
+            self.out.write(_summary(totals, last))
 
 
-class ColorWriter(Writer):
-    """The text itself, each token or word on a shade for its surprisal."""
+class ColorReport(Report):
+    """The text itself, each token, word or row on a shade for its surprisal."""
 
     def __init__(self, out: TextIO, by: str) -> None:
-        super().__init__(out, by)
+        super().__init__(JsonRows, out, by)
         steps = range(0, len(_SHADES) * _BITS_A_SHADE, _BITS_A_SHADE)
         out.write("surprisal in bits: " + "".join(_shade(f" {bits}+ ", bits) for bits in steps) + "\n\n")
-        self.text, self.start, self.written = "", 0, 0
 
-    def part(self, labels: Row, score: "Score") -> None:
-        if not score.start:
-            self.out.write(_heading(labels))
-        self.text, self.start, self.written = score.text, score.start, 0
-        super().part(labels, score)
-        self.out.write(terminal.visible(self.text[self.written :]))
+    def begin(self, labels: Row) -> None:
+        self.out.write(_heading(labels))
 
-    def row(self, labels: Row, row: Row) -> None:
-        if self.by != "text":
-            end = row["end"] - self.start
-            self.out.write(_shade(self.text[self.written : end], row["surprisal"]))
-            self.written = end
+    def write(self, labels: Row, rows: list[Row], part: Score) -> None:
+        written = 0
+        for row in rows if self.by != "text" else ():
+            end = row["end"] - part.start
+            self.out.write(_shade(part.text[written:end], row["surprisal"]))
+            written = end
+        self.out.write(terminal.visible(part.text[written:]))
 
-    def end(self, labels: Row, text: str | None, totals: "Totals") -> None:
-        self.out.write("\n" + _summary(totals))
+    def end(self, totals: Totals, last: Score) -> None:
+        self.out.write("\n" + _summary(totals, last))
 
 
-WRITERS: dict[str, type[Writer]] = {"table": TableWriter, "color": ColorWriter, "jsonl": JsonWriter, "csv": CsvWriter}
+REPORTS: dict[str, Any] = {
+    "table": TableReport,
+    "color": ColorReport,
+    "jsonl": partial(Report, JsonRows),
+    "csv": partial(Report, CsvRows),
+}
 
 
-def _shade(text: str, bits: float | None) -> str:
-    if bits is None:
+def _shade(text: str, bits: float) -> str:
+    if math.isnan(bits):
         return terminal.visible(text)
-    code = f"\x1b[38;5;16;48;5;{_SHADES[min(int(bits / _BITS_A_SHADE), len(_SHADES) - 1)]}m"
+    code = f"\x1b[38;5;16;48;5;{_SHADES[int(min(bits / _BITS_A_SHADE, len(_SHADES) - 1))]}m"
     return "\n".join(line and f"{code}{line}\x1b[0m" for line in terminal.visible(text).split("\n"))
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
-
-
-def _describe(labels: Row) -> str:
-    return ", ".join(f"{name} {terminal.quoted(str(value))}" for name, value in labels.items() if name != "text_number")
-
-
 def _heading(labels: Row) -> str:
-    return f"{_describe(labels)}\n" if len(labels) > 1 else ""
+    named = [f"{name} {terminal.quoted(str(value))}" for name, value in labels.items() if name != "text_number"]
+    return terminal.visible(", ".join(named)) + "\n" if named else ""
 
 
-def _summary(totals: "Totals") -> str:
+def _summary(totals: Totals, last: Score) -> str:
     if not totals.tokens:
         return "nothing scored: a text needs two tokens, or one and --bos\n\n"
     rates = f"perplexity {totals.perplexity:,.3f}, bits per byte {totals.bits_per_byte:.4f}"
-    return f"{rates}, tokens scored {totals.tokens:,}\n\n"
+    windows = f", window {last.window:,}, stride {last.stride:,}" if totals.tokens > last.window else ""
+    return f"{rates}, tokens scored {totals.tokens:,}{windows}\n\n"

@@ -1,7 +1,7 @@
 """Means and their standard errors, from running sums."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glassgpt.scoring.scores import exp
@@ -20,6 +20,7 @@ class Estimate(NamedTuple):
 class Result:
     counts: dict[str, int]
     metrics: dict[str, Estimate]
+    settings: dict[str, int] = field(default_factory=dict)  # that the figures depend on, such as a corpus's window
 
 
 class Mean:

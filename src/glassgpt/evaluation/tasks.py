@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice, tee
+from typing import Any
 
 import numpy as np
 
@@ -10,74 +11,118 @@ from glassgpt.api import Model
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.evaluation.estimates import Mean, Result
 from glassgpt.evaluation.questions import Question, read_passages, read_questions
-from glassgpt.evaluation.texts import blame, can_reread, count_bytes, read_texts
-from glassgpt.files import PathLike
 from glassgpt.progress import progress
-from glassgpt.scoring.scorer import Continuation, Window
-from glassgpt.scoring.scores import add_up
+from glassgpt.scoring.scores import Rating, Score, Totals
+from glassgpt.text.inputs import Reading, Source, Text, can_reread, checked, count_bytes, describe, read_texts
+from glassgpt.text.records import Record, blame
+
+OnItem = Callable[[Record | None, dict[str, Any]], None]  # takes an item's row of the input, and its results
 
 
 def perplexity(
     lm: Model,
-    path: PathLike,
+    path: Source,
     *,
-    field: str | None = None,
-    lines: bool = False,
     bos: bool = False,
     stride: int | None = None,
+    window: int | None = None,
     limit: int | None = None,
-    encoding: str = "utf-8",
+    on_item: OnItem | None = None,
+    **reading: Any,
 ) -> Result:
     """Perplexity for each token, and bits for each byte, over a file's texts or their first `limit` scored tokens."""
-    texts = partial(read_texts, path, field, lines, encoding)
-    windows: Iterable[Window] = (one for text in texts() for one in lm.scorer.windows(text.pieces(lm), bos, stride))
+    read = partial(read_texts, path, Reading(**reading))
     if limit is None:
-        total = count_bytes(texts()) if can_reread(path) else None
+        total = count_bytes(read()) if can_reread(path) else None
     else:
-        total = check_int("limit", limit, 1)
-        windows = _first_targets(windows, total)
-    loss, bits = Mean(), Mean()
+        total = limit = check_int("limit", limit, 1)
+    ahead, texts = tee(read())
+    parts = lm.score_each(checked(ahead, lm.tokenizer), bos, stride, window=window, parts="tokens")
+    loss, bits, settings = Mean(), Mean(), {}
     with progress("Scoring", total) as advance:
-        for window, scores in lm.scorer.read(window for window in windows if window.targets):
-            totals = add_up(lm.tokenizer, window.targets, scores.logprobs)
-            loss.add(-totals.logprob, totals.tokens)
-            bits.add(totals.surprisal, totals.bytes)
-            advance(totals.tokens if limit else totals.bytes)
+        for text in texts:
+            samples: list[Totals] = []
+            for part in parts:
+                room = None if limit is None else limit - int(loss.units) - sum(one.tokens for one in samples)
+                added = _add_by_window(samples, part, room)
+                advance(added.tokens if limit else added.bytes)
+                settings = {"window": part.window, "stride": part.stride}
+                if part.last or added.tokens == room:
+                    break
+            for sample in samples:
+                loss.add(-sample.logprob, sample.tokens)
+                bits.add(sample.surprisal, sample.bytes)
+            if on_item:
+                on_item(text.record, _text_row(text, sum(samples, Totals())))
+            if loss.units == limit:
+                break
     if not loss.samples:
-        raise GlassGPTError(f"{path} has nothing to score: a text needs two tokens, or one and --bos")
+        raise GlassGPTError(f"{describe(path)} has nothing to score: a text needs two tokens, or one and `bos=True`")
     counts = {"tokens": int(loss.units), "bytes": int(bits.units)}
-    return Result(counts, {"perplexity": loss.estimate().exp(), "bits_per_byte": bits.estimate()})
+    return Result(counts, {"perplexity": loss.estimate().exp(), "bits_per_byte": bits.estimate()}, settings)
 
 
 def cloze(
-    lm: Model, path: PathLike, *, field: str | None = None, limit: int | None = None, encoding: str = "utf-8"
+    lm: Model, path: Source, *, limit: int | None = None, on_item: OnItem | None = None, **reading: Any
 ) -> Result:
     """How often every token of a passage's last word is the likeliest, and the perplexity for each such word."""
     right, loss = Mean(), Mean()
-    for _, (word,) in _ask(lm, path, partial(read_passages, path, field, encoding), limit):
+    for question, (word,) in _ask(lm, path, partial(read_passages, path, Reading(**reading)), limit):
         right.add(word.greedy)
         loss.add(-word.logprob)
+        if on_item:
+            texts = {"context": question.context, "word": question.choices[0].lstrip()}
+            on_item(question.record, texts | {"tokens": len(word.ids), "logprob": word.logprob, "correct": word.greedy})
     counts = {"items": right.samples, "correct": int(right.amount)}
     return Result(counts, {"accuracy": right.estimate(), "perplexity": loss.estimate().exp()})
 
 
-def choice(lm: Model, path: PathLike, *, limit: int | None = None, encoding: str = "utf-8") -> Result:
+def choice(
+    lm: Model,
+    path: Source,
+    *,
+    limit: int | None = None,
+    on_item: OnItem | None = None,
+    read_as: str | None = None,
+    encoding: str = "utf-8",
+) -> Result:
     """How often the right choice is the likeliest: as it is, and with log-probabilities divided by characters."""
     plain, normalized = Mean(), Mean()
-    for question, ratings in _ask(lm, path, partial(read_questions, path, encoding), limit):
-        logprobs = np.array([rating.logprob for rating in ratings])
-        plain.add(_credit(logprobs, question.label))
-        normalized.add(_credit(logprobs / [len(text) for text in question.choices], question.label))
-    return Result(
-        {"items": plain.samples}, {"accuracy": plain.estimate(), "normalized_accuracy": normalized.estimate()}
-    )
+    for question, ratings in _ask(lm, path, partial(read_questions, path, encoding, read_as), limit):
+        logprobs, label = np.array([rating.logprob for rating in ratings]), question.label
+        credits = _credit(logprobs, label), _credit(logprobs / [len(text) for text in question.choices], label)
+        plain.add(credits[0])
+        normalized.add(credits[1])
+        if on_item:
+            row = {
+                "context": question.context,
+                "answer": question.choices[label],
+                "predicted": question.choices[logprobs.argmax()],
+                "correct": credits[0],
+                "normalized_correct": credits[1],
+                "margin": float(logprobs[label] - np.delete(logprobs, label).max()),
+                "logprobs": logprobs.tolist(),
+            }
+            on_item(question.record, row)
+    metrics = {"accuracy": plain.estimate(), "normalized_accuracy": normalized.estimate()}
+    return Result({"items": plain.samples}, metrics)
 
 
-def encode_pair(lm: Model, context: str, continuation: str) -> tuple[list[int], list[int]]:
-    """Encode the joined text and split its ids, so that the model sees the tokens that it would in running text."""
-    before, whole = lm.encode(context.rstrip()), lm.encode(context + continuation)
-    shared = next((i for i, pair in enumerate(zip(before, whole, strict=False)) if pair[0] != pair[1]), len(before))
-    return whole[:shared], whole[shared:]
+def _add_by_window(samples: list[Totals], part: Score, most: int | None) -> Totals:
+    """Add a part's scored tokens to its text's samples: one for the first window, and one for each stride after."""
+    scored, added = np.flatnonzero(part.ranks)[:most], Totals()
+    while len(scored):
+        if not samples or samples[-1].tokens == (part.stride if len(samples) > 1 else part.window):
+            samples.append(Totals())
+        room = (part.stride if len(samples) > 1 else part.window) - samples[-1].tokens
+        totals, scored = part.totals_of(scored[:room]), scored[room:]
+        samples[-1] += totals
+        added += totals
+    return added
+
+
+def _text_row(text: Text, totals: Totals) -> dict[str, Any]:
+    return {"text": text.string if text.record else None, **totals.as_row()}
 
 
 def _credit(values: np.ndarray, label: int) -> float:
@@ -87,29 +132,24 @@ def _credit(values: np.ndarray, label: int) -> float:
 
 
 def _ask(
-    lm: Model, path: PathLike, read: Callable[[], Iterator[Question]], limit: int | None
-) -> Iterator[tuple[Question, list[Continuation]]]:
+    lm: Model, path: Source, read: Callable[[], Iterable[Question]], limit: int | None
+) -> Iterator[tuple[Question, list[Rating]]]:
     if limit is not None:
         limit = min(check_int("limit", limit, 1), 1 << 62)
     total = sum(1 for _ in islice(read(), limit)) if can_reread(path) else limit  # also finds a malformed row early
     ahead, questions = tee(islice(read(), limit))
-    ratings = lm.scorer.continuations(pair for question in ahead for pair in _pairs(lm, question))
+    ratings = lm.rate(pair for question in ahead for pair in _pairs(lm, question))
     question = None
     with progress("Scoring", total) as advance:
         for question in questions:
             yield question, list(islice(ratings, len(question.choices)))
             advance(1)
     if question is None:
-        raise GlassGPTError(f"{path} holds no items")
+        raise GlassGPTError(f"{describe(path)} holds no items")
 
 
-def _pairs(lm: Model, question: Question) -> list[tuple[list[int], list[int]]]:
+def _pairs(lm: Model, question: Question) -> list[tuple[str, str]]:
     with blame(question.record):
-        return [encode_pair(lm, question.context, question.continuation(text)) for text in question.choices]
-
-
-def _first_targets(windows: Iterable[Window], count: int) -> Iterator[Window]:
-    for window in windows:
-        yield window._replace(tokens=window.tokens[: window.score_from + count])
-        if (count := count - len(window.targets)) <= 0:
-            return
+        for text in (question.context, *question.choices):
+            lm.tokenizer.check_text(text)
+    return question.pairs

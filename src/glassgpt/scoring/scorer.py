@@ -1,130 +1,214 @@
 """Scoring texts of any length: cut them into windows, send those through the scheduler, and join what comes back."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, tee
-from typing import NamedTuple
+from itertools import chain, pairwise, tee
+from typing import Any
 
 import numpy as np
 
-from glassgpt.backend import TargetScores
+from glassgpt.backend import Logits, Mask, TargetScores
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.decoding.scheduler import Scheduler
-from glassgpt.errors import check_int
-from glassgpt.scoring.scores import BITS, Score
-from glassgpt.scoring.words import WordBreaks
-from glassgpt.tokenizer import Tokenizer
+from glassgpt.edits import Edit, Edits, list_edits
+from glassgpt.errors import GlassGPTError, check_choice
+from glassgpt.scoring.scores import BITS, Rating, Score
+from glassgpt.scoring.windows import Window, Windowing
+from glassgpt.scoring.words import WordBreaks, between_words
+from glassgpt.text.chunks import PIECE, encode_pieces, locate_pieces
+from glassgpt.text.inputs import Text
+from glassgpt.tokenizer import Located, Tokenizer, check_ids
 
-Pieces = Iterable[list[int]]  # one text's ids, which need not all exist at once
+Prompt = str | Sequence[int]
 
+PART = 1 << 12  # characters in a part of a text: about a second's work
 READ_ONLY = Sampling(max_tokens=0)
 UNSCORED = TargetScores(np.array([np.nan]), np.array([0]), np.array([np.nan]), np.array([np.nan]))
 NO_SCORES = TargetScores._make(column[:0] for column in UNSCORED)
 
 
-class Window(NamedTuple):
-    tokens: list[int]  # the model reads all but the last
-    score_from: int
-    last: bool  # of its text
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Takes the rows of logits of all the windows in a step, so that the head's weights are read once for all."""
 
-    @property
-    def targets(self) -> list[int]:
-        return self.tokens[self.score_from :]
+    mask: Mask | None = None
 
-
-class Continuation(NamedTuple):
-    logprob: float
-    greedy: bool  # whether each of its tokens was the likeliest
+    def __call__(self, logits: Logits, targets: list[list[int]]) -> list[TargetScores]:
+        scores = logits.score(list(chain.from_iterable(targets)), self.mask)
+        return [_rows(scores, *edges) for edges in pairwise(np.cumsum([0, *map(len, targets)]))]
 
 
-def cut_windows(pieces: Pieces, context: int, stride: int, score_from: int = 1) -> Iterator[Window]:
-    """Windows start `stride` tokens apart and feed up to `context`. Each scores what the one before did not reach."""
-    held: list[int] = []
-    for piece in pieces:
-        held += piece
-        start = 0
-        while len(held) - start > context + 1:
-            yield Window(held[start : start + context + 1], score_from, False)
-            start, score_from = start + stride, context + 1 - stride
-        del held[:start]
-    yield Window(held, score_from, True)
+@dataclass
+class Passage:
+    """A sequence on its way through the model. Its pieces wait here until their rows of scores have come back."""
+
+    lead: list[int]  # what is read and not scored: a beginning token, a prompt
+    edits: Edits
+    prompted: bool = False
+    pieces: deque[Located] = field(default_factory=deque)
 
 
 class Scorer:
-    """Takes valid ids. Every method is lazy and keeps the order, so memory does not grow with the input."""
+    """Every method is lazy and keeps the order, so memory does not grow with the input."""
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
         self.scheduler, self.tokenizer = scheduler, tokenizer
-        self.config = scheduler.backend.config
+        self.config, self.context = scheduler.backend.config, scheduler.backend.context
+        self._rating_reader = Reader()
 
     @cached_property
     def breaks(self) -> WordBreaks:
         return WordBreaks(self.tokenizer, self.config.vocab_size)
 
-    def check_stride(self, stride: int | None) -> int:
-        context = self.config.context_length
-        return max(1, context // 2) if stride is None else check_int("stride", stride, 1, context)
-
-    def windows(self, text: Pieces, bos: bool = False, stride: int | None = None) -> Iterator[Window]:
-        start = [self.tokenizer.start_id] if bos else []
-        return cut_windows(chain([start], text), self.config.context_length, self.check_stride(stride))
-
-    def read(self, windows: Iterable[Window]) -> Iterator[tuple[Window, TargetScores]]:
-        """Score each window's targets. Neighbours share a step, and read a common prefix once."""
-        ahead, behind = tee(windows)
-        requests = (Request(one.tokens, READ_ONLY, self.tokenizer, score_from=one.score_from) for one in ahead)
-        for request, window in zip(self.scheduler.run(requests), behind, strict=True):
-            yield window, _join(request.scores)
+    @cached_property
+    def _scoring_reader(self) -> Reader:
+        return Reader(self.breaks.mask)
 
     def score(
-        self, texts: Iterable[Pieces], bos: bool = False, stride: int | None = None, in_parts: bool = False
+        self,
+        texts: Iterable[Prompt | Text],
+        bos: bool = False,
+        stride: int | None = None,
+        window: int | None = None,
+        prompt: Prompt | None = None,
+        edits: Any = None,
+        parts: str | None = None,
     ) -> Iterator[Score]:
-        """One score for each text or, `in_parts`, one for about each window, cut between words."""
-        self.scheduler.mask = self.breaks.mask
-        # A stand-in target follows each text, because its row holds the chance that the last word ends there.
-        windows = (window for text in texts for window in self.windows(chain(text, [[0]]), bos, stride))
-        ids: list[int] = []
-        rows: list[TargetScores] = []
-        start = 0
-        for window, scores in self.read(windows):
-            if not (ids or bos):
-                ids, rows = window.tokens[:1], [UNSCORED]
-            searched = max(0, len(ids) - 1)
-            ids += window.targets
-            rows.append(scores)
-            if window.last:
-                yield self._part(ids, _join(rows), len(ids) - 1, start, last=True)
-                ids, rows, start = [], [], 0
-            elif in_parts and (found := self.breaks.find(ids[searched:])):
-                cut, joined = searched + found[-1], _join(rows)
-                yield (part := self._part(ids, joined, cut, start, last=False))
-                ids, rows = ids[cut:], [TargetScores._make(column[cut:] for column in joined)]
-                start = int(part.offsets[-1, 1])
+        """One score for each text or, with `parts`, several, cut between "tokens" or between "words"."""
+        self._check_model()
+        if parts is not None:
+            check_choice("parts", parts, ("tokens", "words"))
+        if not (prompt is None or isinstance(prompt, str)):
+            prompt = self._ids(prompt)
+        windowing, edits = Windowing.choose(self.context, window, stride), list_edits(edits)
+        jobs = (job for text in texts for job in self._text_jobs(text, bos, prompt, edits, parts, windowing))
+        return self._scores(self._read(jobs, self._scoring_reader), windowing)
 
-    def continuations(self, pairs: Iterable[tuple[list[int], list[int]]]) -> Iterator[Continuation]:
-        """Rate what follows each context. An empty context is end-of-text, and a long one loses its front."""
-        return self.rate(window for pair in pairs for window in self._pair_windows(*pair))
-
-    def rate(self, windows: Iterable[Window]) -> Iterator[Continuation]:
-        """One sum for each text's windows."""
-        logprob, greedy = 0.0, True
-        for window, scores in self.read(windows):
+    def rate(self, pairs: Iterable[tuple[Prompt, Prompt]], edits: Any = None) -> Iterator[Rating]:
+        """Rate what follows each context. An empty context is the start token, and a long one loses its front."""
+        self._check_model()
+        edits = list_edits(edits)
+        jobs = (job for context, after in pairs for job in self._pair_jobs(context, after, edits))
+        logprob, greedy, ids, dropped = 0.0, True, list[int](), 0
+        for _, window, scores in self._read(jobs, self._rating_reader):
+            dropped = dropped if ids else window.skipped
             logprob += float(scores.logprobs.sum())
             greedy &= bool((scores.ranks == 1).all())
+            ids += window.targets
             if window.last:
-                yield Continuation(logprob, greedy)
-                logprob, greedy = 0.0, True
+                yield Rating(logprob, greedy, ids, dropped)
+                logprob, greedy, ids = 0.0, True, []
 
-    def _pair_windows(self, before: list[int], after: list[int]) -> Iterator[Window]:
-        context = self.config.context_length
-        before = before[-max(1, context + 1 - len(after)) :] or [self.tokenizer.start_id]
-        return cut_windows([before, after], context, self.check_stride(None), len(before))
+    def _text_jobs(
+        self,
+        text: Prompt | Text,
+        bos: bool,
+        prompt: Prompt | None,
+        edits: list[Edit],
+        parts: str | None,
+        windowing: Windowing,
+    ) -> Iterator[tuple[Passage, Window]]:
+        before, pieces = self._locate(text, prompt, PIECE if parts is None else PART)
+        if parts is None or edits:  # an edit's positions may count from the end
+            pieces = iter([Located.join(list(pieces))])
+        first = next(pieces)
+        opening = [*before, *first.ids[: len(self.tokenizer.bos_ids)]]
+        typed = isinstance(text, str | Text) if prompt is None else isinstance(prompt, str)
+        lead = self._start(opening, typed, wanted=bos or (prompt is not None and not before)) + before
+        passage = Passage(self._ids(lead), Edits.check(edits, self.config, len(lead) + len(first.ids)), bool(before))
 
-    def _part(self, ids: list[int], rows: TargetScores, count: int, start: int, last: bool) -> Score:
-        values = rows.logprobs[:count], rows.ranks[:count], rows.entropies[:count] * BITS
-        at_break = self.breaks.logprobs(ids[:count] if last else ids, rows)[: count + 1]
-        return Score(ids[:count], *values, at_break, self.tokenizer, self.breaks, start, last)
+        def sequence() -> Iterator[list[int]]:
+            yield passage.lead
+            for piece in between_words(chain([first], pieces)) if parts == "words" else chain([first], pieces):
+                passage.pieces.append(piece)
+                yield self._ids(piece.ids)
+            yield [self.breaks.stand_in]  # its row holds the chance that the last word ends there
+
+        kept = self.tokenizer.kept([*lead, *opening])
+        return ((passage, window) for window in windowing.cut(sequence(), max(1, len(lead)), kept))
+
+    def _pair_jobs(self, context: Prompt, after: Prompt, edits: list[Edit]) -> Iterator[tuple[Passage, Window]]:
+        if isinstance(context, str) and isinstance(after, str):
+            before, located = self.tokenizer.split_pair(context, after)
+            ids = located.ids
+        else:
+            before = self._ids(context)
+            ids = self.tokenizer.encode(after, follows=bool(before)) if isinstance(after, str) else after
+        if not (ids := self._ids(ids)):
+            raise GlassGPTError("a choice is empty, and so has no probability")
+        before = self._ids(self._start(before, isinstance(context, str), wanted=not before) + before)
+        passage = Passage(before, Edits.check(edits, self.config, len(before), len(ids)))
+        # As in lm-evaluation-harness, the context keeps as much as leaves room for the continuation.
+        kept = self.tokenizer.kept(before)
+        lead = self.tokenizer.fit(before, max(1 + kept, self.context + 1 - len(ids)))
+        for window in Windowing.choose(self.context, self.context).cut([lead, ids], len(lead), kept):
+            yield passage, window._replace(skipped=window.skipped + len(before) - len(lead))
+
+    def _locate(self, text: Prompt | Text, prompt: Prompt | None, size: int) -> tuple[list[int], Iterator[Located]]:
+        """The prompt's ids, and the text's tokens in one piece or more."""
+        if not isinstance(text, str | Text):
+            before = [] if prompt is None else self._ids(prompt)
+            return before, iter([self.tokenizer.locate_ids(self._ids(text), follows=bool(before))])
+        pieces = locate_pieces(text.chunks if isinstance(text, Text) else [text], self.tokenizer, size, bool(prompt))
+        first, before = next(pieces, None) or self.tokenizer.locate(""), [] if prompt is None else prompt
+        if isinstance(before, str):
+            before, first = self.tokenizer.split_pair(before, first.text)
+        return list(before), chain([first], pieces)
+
+    def _start(self, opening: list[int], typed: bool, wanted: bool) -> list[int]:
+        """What goes first. Typed text always gets a model's beginning token, but never twice; ids get it if wanted."""
+        if self.tokenizer.bos_ids:
+            return list(self.tokenizer.bos_ids) if (typed or wanted) and not self.tokenizer.kept(opening) else []
+        return [self.tokenizer.start_id] if wanted else []
+
+    def _read(
+        self, jobs: Iterable[tuple[Passage, Window]], reader: Reader
+    ) -> Iterator[tuple[Passage, Window, TargetScores]]:
+        """Score each window's targets. Neighbours share a step, and read a common prefix once."""
+
+        def request(passage: Passage, window: Window) -> Request:
+            options: dict[str, Any] = {"reader": reader, "edits": passage.edits, "edits_offset": window.skipped}
+            return Request(window.tokens, READ_ONLY, self.tokenizer, score_from=window.score_from, **options)
+
+        ahead, behind = tee(jobs)
+        for done, job in zip(self.scheduler.run(request(*job) for job in ahead), behind, strict=True):
+            yield *job, _join(done.results)
+
+    def _scores(self, read: Iterable[tuple[Passage, Window, TargetScores]], windowing: Windowing) -> Iterator[Score]:
+        """Hand each piece its rows, and the row after them, as soon as they are all there."""
+        waiting: list[TargetScores] = []
+        count = start = 0
+        current = None
+        for passage, window, scores in read:
+            if passage is not current:
+                current, start = passage, 0
+                waiting, count = ([], 0) if passage.lead else ([UNSCORED], 1)
+                opens = not passage.prompted
+            waiting.append(scores._replace(marked=self.breaks.logprobs(window.targets, scores)))
+            count += len(window.targets)
+            while passage.pieces and (size := len(passage.pieces[0].ids)) < count:
+                piece, rows = passage.pieces.popleft(), _join(waiting)
+                values = rows.logprobs[:size], rows.ranks[:size], rows.entropies[:size] * BITS, rows.marked[: size + 1]
+                last = window.last and not passage.pieces
+                yield Score(piece, *values, *windowing, self.breaks, start, opens, last)
+                waiting, count = [_rows(rows, size, count)], count - size
+                start, opens = start + len(piece.text), False
+
+    def _ids(self, given: Prompt) -> list[int]:
+        if isinstance(given, str):
+            given = list(chain.from_iterable(encode_pieces([given], self.tokenizer)))
+        return check_ids(given, self.config.vocab_size)
+
+    def _check_model(self) -> None:
+        if self.config.labels:
+            raise GlassGPTError("this model is a classifier, which gives texts no probability; use classify")
+
+
+def _rows(scores: TargetScores, start: int, stop: int) -> TargetScores:
+    return TargetScores._make(column[start:stop] for column in scores)
 
 
 def _join(rows: list[TargetScores]) -> TargetScores:

@@ -1,15 +1,19 @@
 """What scoring a text gives. Whatever can be derived waits until it is asked for."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from glassgpt import display
 from glassgpt.backend import Ids
-from glassgpt.scoring.words import Word, WordBreaks, find_words
-from glassgpt.tokenizer import Tokenizer
+from glassgpt.scoring.words import WordBreaks
+from glassgpt.tokenizer import Located
 
 Values = NDArray[np.float64]
 BITS = 1 / math.log(2)  # in a nat
@@ -42,28 +46,76 @@ class Totals:
     def bits_per_byte(self) -> float:
         return self.surprisal / self.bytes if self.bytes else math.nan
 
+    def as_row(self) -> dict[str, float]:
+        logprob = self.logprob if self.tokens else math.nan
+        rates = {"perplexity": self.perplexity, "bits_per_byte": self.bits_per_byte}
+        return {"tokens": self.tokens, "logprob": logprob, "surprisal": self.surprisal, **rates}
 
-@dataclass(frozen=True, eq=False)
-class Score:
-    """Each array has one value for each id. Without `bos` nothing predicts the first: it has NaN, and rank 0."""
 
+class Rating(NamedTuple):
+    """Of a continuation, given its context."""
+
+    logprob: float
+    greedy: bool  # whether each of its tokens was the likeliest
     ids: list[int]
+    dropped: int  # tokens cut from the front of the context
+
+
+@dataclass(frozen=True)
+class Word:
+    """Surprisals are in bits. They include the white space before the word; `text` and its offsets do not."""
+
+    text: str
+    start: int
+    end: int
+    surprisal: float  # the sum over the word's tokens
+    surprisal_corrected: float  # with the word-boundary correction
+
+
+@dataclass(frozen=True)
+class Region(Word):
+    """Any stretch of a text. A token that runs on into the next region counts in the one where it starts."""
+
+    tokens: int
+    shares_token: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score:
+    """Each array has one value for each id. If nothing comes before the first, it has NaN, and rank 0."""
+
+    located: Located
     logprobs: Values  # natural logarithms
     ranks: Ids  # 1 is the likeliest
     entropies: Values  # in bits, of the distribution that predicted the token
-    break_logprobs: Values = field(repr=False)  # that a word ends here: before each token, and after the last
-    tokenizer: Tokenizer = field(repr=False)
-    breaks: WordBreaks = field(repr=False)
-    start: int = field(default=0, repr=False)  # for a part of a text, how many characters come before it
-    last: bool = field(default=True, repr=False)  # and whether it is the last part
+    break_logprobs: Values  # that a word ends here: before each token, and after the last
+    window: int
+    stride: int
+    breaks: WordBreaks
+    start: int  # for a part of a text, how many characters come before it
+    opens: bool  # whether no text comes before it, not even a prompt
+    last: bool  # whether it is its text's last part
 
-    @cached_property
+    def __repr__(self) -> str:
+        return f"Score(tokens={len(self.ids)}, perplexity={self.perplexity:.3f}, window={self.window}, stride={self.stride})"
+
+    def _repr_html_(self) -> str:
+        edges = [0, *self.located.offsets[:, 1].tolist()]
+        pieces = [self.text[start:end] for start, end in pairwise(edges)]
+        caption = f"Darker is more surprising. Perplexity {self.perplexity:,.2f}"
+        return display.coloured_text(pieces, self.surprisals, caption)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.located.ids
+
+    @property
     def text(self) -> str:
-        return self.tokenizer.decode(self.ids)
+        return self.located.text
 
     @cached_property
     def tokens(self) -> list[str]:
-        return list(map(self.tokenizer.token_text, self.ids))
+        return list(map(self.breaks.tokenizer.token_text, self.ids))
 
     @cached_property
     def surprisals(self) -> Values:
@@ -73,20 +125,41 @@ class Score:
     @cached_property
     def offsets(self) -> Ids:
         """[tokens, 2]: each token's start and end, in characters. Tokens that share a character all span it."""
-        spellings = list(map(self.tokenizer.token_bytes, self.ids))
-        edges = np.cumsum([0, *map(len, spellings)])
-        continues = np.frombuffer(b"".join([*spellings, b" "]), np.uint8) >> 6 == 0b10  # UTF-8's later bytes
-        begun = np.concatenate([[0], np.cumsum(~continues)])[edges]
-        return self.start + np.stack([np.maximum(0, begun - continues[edges])[:-1], begun[1:]], axis=1)
+        return self.start + self.located.offsets
 
     @cached_property
     def words(self) -> list[Word]:
-        return list(find_words(self, self.breaks))
+        regions = self.regions(self.breaks.spans(self.located))
+        return [Word(one.text, one.start, one.end, one.surprisal, one.surprisal_corrected) for one in regions]
+
+    def regions(self, spans: Sequence[tuple[int, int]]) -> list[Region]:
+        """Sum the tokens of each (start, end) of `text`, with those between it and the one before. Spans are in order.
+
+        A word's tokens give the chance that the text goes on with it, or with any longer word that starts alike. The
+        correction multiplies by the chance of a break after the word, and divides by that of the break before it,
+        which the previous word has paid for (Pimentel and Meister 2024; Oh and Schuler 2024).
+        """
+        starts, ends = self.located.offsets.T
+        stops = np.searchsorted(starts, [end for _, end in spans]).tolist()
+        reach, surprisals, paid = [0, *ends.tolist()], self.surprisals.tolist(), self._paid_for_breaks()
+        regions, first = [], 0
+        for number, ((start, end), stop) in enumerate(zip(spans, stops, strict=True)):
+            plain = math.fsum(surprisals[first:stop]) if end > start else math.nan
+            corrected = plain + (paid[stop] - paid[first] if stop > first else 0)
+            runs_on = number + 1 < len(spans) and reach[stop] > spans[number + 1][0]
+            shares = end > start and (reach[first] > start or runs_on)
+            place = self.start + start, self.start + end
+            regions.append(Region(self.text[start:end], *place, plain, corrected, stop - first, shares))
+            first = stop
+        return regions
 
     @cached_property
     def totals(self) -> Totals:
-        first = int(len(self.ids) > 0 and self.ranks[0] == 0)
-        return add_up(self.tokenizer, self.ids[first:], self.logprobs[first:])
+        return self.totals_of(np.flatnonzero(self.ranks))
+
+    def totals_of(self, tokens: Ids) -> Totals:
+        """For the tokens at some indices."""
+        return Totals(len(tokens), int(self.located.sizes[tokens].sum()), float(self.logprobs[tokens].sum()))
 
     @property
     def perplexity(self) -> float:
@@ -96,6 +169,11 @@ class Score:
     def bits_per_byte(self) -> float:
         return self.totals.bits_per_byte
 
-
-def add_up(tokenizer: Tokenizer, ids: list[int], logprobs: Values) -> Totals:
-    return Totals(len(ids), sum(map(len, map(tokenizer.token_bytes, ids))), float(logprobs.sum()))
+    def _paid_for_breaks(self) -> list[float]:
+        """Before each token and after the last: the bits that move to what ends there, which are none inside a word."""
+        is_break = np.append(self.breaks.starts[self.ids], True)
+        logprobs = np.where(is_break, self.break_logprobs, 0)
+        if self.opens and not is_break[0]:  # a text's first word is known to have no space before it
+            with np.errstate(divide="ignore", invalid="ignore"):
+                logprobs[0] = np.log(-np.expm1(self.break_logprobs[0]))
+        return (-logprobs * BITS).tolist()

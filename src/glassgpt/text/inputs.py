@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any
 
 from glassgpt.errors import GlassGPTError, check_choice, require, warn
@@ -14,13 +15,15 @@ from glassgpt.flags import Flag
 from glassgpt.text.formats import FORMATS, named_format, opening_format
 from glassgpt.text.json_rows import JsonReader
 from glassgpt.text.reading import name_of, read_chunks, split_lines
-from glassgpt.text.records import Record
+from glassgpt.text.records import Record, blame
 from glassgpt.text.tables import fold, read_table
+from glassgpt.tokenizer import Tokenizer
 
 Source = PathLike | Iterable[Any]  # a path, "-" for standard input, or rows: dicts, strings or a data frame
 
 TEXT_FIELDS = ("text", "sentence")
 CONTEXT_FIELDS = ("context", "ctx", "prompt", "prefix", "instruction", "input", "system", "messages", "passage")
+PYTHON_ROWS = "the data"  # in messages
 HEAD = 1 << 14  # characters that show a file's format
 
 
@@ -102,11 +105,12 @@ def read_texts(
     by_line: bool = False,
     *,
     keep_indent: bool = False,
+    needs_rows: bool = False,
     used: Sequence[str] = (),
 ) -> Iterator[Text]:
     """Yield one of `fields` from each row; or a plain text, whole or `by_line`. The caller itself reads `used`."""
     names, unused = fields if reading.field is None else [reading.field], set[str]()
-    for item in read_items(source, reading, names):
+    for item in read_items(source, reading, names, needs_rows):
         if isinstance(item, Text):
             yield from _lines(item, keep_indent) if reading.lines or by_line else [item]
             continue
@@ -122,6 +126,26 @@ def read_texts(
                 unused.add(other)
                 warn(f"{item.where}: the model reads {name!r} alone, without {other!r}; say so with `field`")
         yield Text([item.trimmed(name)], item)
+
+
+def checked(texts: Iterable[Text], tokenizer: Tokenizer) -> Iterator[Text]:
+    """Refuse a row that a tokenizer cannot encode while its file and line are still known."""
+    for text in texts:
+        if text.record:
+            with blame(text.record):
+                tokenizer.check_text(text.string)
+        yield text
+
+
+def describe(source: Source) -> str:
+    return name_of(source) if isinstance(source, str | os.PathLike) else PYTHON_ROWS
+
+
+def can_reread(source: Source) -> bool:
+    """Pipes and iterators can be read only once. A missing file counts, so that reading it says what is wrong."""
+    if not isinstance(source, str | os.PathLike):
+        return not isinstance(source, Iterator)
+    return source != "-" and (Path(source).is_file() or Path(source).is_dir() or not Path(source).exists())
 
 
 def count_bytes(texts: Iterable[Text]) -> int:
@@ -143,9 +167,9 @@ def _python_rows(rows: Any) -> Iterator[Record]:
         raise GlassGPTError(f"give a path, or a list of rows or texts, not {type(rows).__name__}")
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping | str):
-            raise GlassGPTError(f"the data, row {number}: a row is a dict or a string, not {reprlib.repr(row)}")
+            raise GlassGPTError(f"{PYTHON_ROWS}, row {number}: a row is a dict or a string, not {reprlib.repr(row)}")
         fields = {"text": row} if isinstance(row, str) else {str(name): _plain(row[name]) for name in row}
-        yield Record("the data", number, fields, "rows")
+        yield Record(PYTHON_ROWS, number, fields, "rows")
 
 
 def _plain(value: Any) -> Any:

@@ -89,11 +89,6 @@ def error_at(path: PathLike, line: int, message: object) -> GlassGPTError:
     return GlassGPTError(f"{name_of(path)}, line {line}: {message}")
 
 
-def can_reread(path: PathLike) -> bool:
-    """Pipes can be read only once. A missing file counts as a file, so that reading it says what is wrong."""
-    return path != "-" and (Path(path).is_file() or Path(path).is_dir() or not Path(path).exists())
-
-
 def _open(path: PathLike) -> AbstractContextManager[Any]:
     if path == "-":
         return nullcontext(sys.stdin.buffer)
