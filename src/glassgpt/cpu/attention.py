@@ -10,7 +10,7 @@ import numpy as np
 from glassgpt.cpu.cache import PAGE, Layout, locate, look_up, remember
 from glassgpt.cpu.compiling import routine
 from glassgpt.cpu.functions import Norm, apply_norm, copy, rotate, softmax, to_shorts
-from glassgpt.cpu.simd import as_floats, at, first, load, store
+from glassgpt.cpu.simd import as_floats, at, first, load, prefetch, prefetch_to_write, store
 from glassgpt.cpu.target import BLOCK, PANEL, ROWS, padded
 from glassgpt.cpu.team import Member, claim, share
 from glassgpt.cpu.tile import RUN, float32_tile, int16_tile
@@ -19,6 +19,7 @@ from glassgpt.cpu.tile import RUN, float32_tile, int16_tile
 # that of float32 [tokens, heads, START + COUNT], to record the attention in. A draft model's cache lacks the
 # positions from COPIED to START, and takes them from the float32 cache at SOURCE.
 FIRST_ROW, COUNT, START, FIRST_WANTED_ROW, WANTED, PAGES, WATCHED, COPIED, SOURCE = range(9)
+SOON = ROWS  # how many tokens ahead to fetch queries, keys and values, which another core may have made
 INPUT = 32767.0, 2.0**18  # limits on the largest int16 and on their sum, which keep a product with the cache in 32 bits
 
 
@@ -73,6 +74,9 @@ def add_to_cache(
             value = look_up(segment[SOURCE], cached, position, heads.source_layout, key)
         else:
             source = at(qkv, segment[FIRST_ROW] + position - segment[START], (heads.queries + head) * width)
+            if position + SOON < segment[START] + segment[COUNT]:
+                prefetch(source + SOON * qkv.strides[0], 4 * width)
+                prefetch(source + SOON * qkv.strides[0] + 4 * heads.shared * width, 4 * width)
             place(source, heads.k_norm, layer, heads.turns, position, key)
             value = source + 4 * heads.shared * width
         remember(key, value, segment[PAGES], cached, position, heads.layout, spare)
@@ -115,6 +119,9 @@ def attend(
     for r in range(rows):
         token, member = divmod(queries.start + r, group)
         source, row = at(qkv, segment[FIRST_ROW] + token, (head * group + member) * width), x + r * stride
+        prefetch_to_write(at(out, target + token, (head * group + member) * width), 4 * width)
+        if token + SOON < segment[COUNT]:
+            prefetch(source + SOON * qkv.strides[0], 4 * width)
         place(source, heads.q_norm, layer, heads.turns, segment[START] + token, row)
         factors[r] = to_shorts(row, width, INPUT, row) if integer else 1.0
     for page in range(0, length, PAGE):

@@ -7,10 +7,11 @@ import numpy as np
 from glassgpt.cpu.attention import COUNT, FIRST_ROW, FIRST_WANTED_ROW, WANTED, Heads, attention
 from glassgpt.cpu.compiling import Kernel, routine
 from glassgpt.cpu.functions import Norm, copy
-from glassgpt.cpu.linear import ADD, STORE, Matrix, linear, normalise, prepare
+from glassgpt.cpu.linear import ADD, GROUP, STORE, Matrix, linear, normalise, prepare
 from glassgpt.cpu.rounding import Quantised
 from glassgpt.cpu.simd import at
-from glassgpt.cpu.team import Member, begin, claim, end
+from glassgpt.cpu.target import ROWS
+from glassgpt.cpu.team import Member, begin, by_myself, claim, end, share
 
 # A block's steps. They are numbered on through the layers, and a call may stop after any, for a hook to run.
 PROJECT, ATTEND, MERGE, WIDEN, NARROW = range(STEPS := 5)
@@ -51,33 +52,52 @@ def run_blocks(
     """
     if not begin(me):
         return
-    rows, q = segments[-1, FIRST_ROW] + segments[-1, COUNT], a.quantised
-    for index in range(start, stop):
-        layer, step = divmod(index, STEPS)
-        then, result = (STORE, a.branch) if hooked and index == stop - 1 else (ADD, a.x)
-        if step == PROJECT:
-            normalise(me, a.x[:rows], w.norm1, layer, a.normed1, w.qkv, q)
-            linear(me, a.normed1[:rows], q, w.qkv, layer, STORE, a.qkv)
-        elif step == ATTEND:
+    rows = segments[-1, FIRST_ROW] + segments[-1, COUNT]
+    while start < stop:
+        layer, step = divmod(start, STEPS)
+        if step == ATTEND:
             last = not hooked and layer == len(heads.scales) - 1
             attention(me, a.qkv[:rows], segments, heads, layer, last, a.mixed)
             if last:
                 rows = keep_wanted(me, a, segments)
+            start += 1
+            continue
+        # Until the next attention, no row needs another. Given enough, each thread keeps its own in its own cache.
+        steps = range(start, min(stop, start + (ATTEND - step) % STEPS))
+        apart = stop - 1 if hooked else -1
+        if rows < GROUP * me.size:
+            run_rows(me, w, a, range(rows), steps, apart)
+        else:
+            while claim(me, (rows + ROWS - 1) // ROWS, 1 + (rows >= 2 * GROUP * me.size)):
+                mine = range(share(me).start * ROWS, min(rows, share(me).stop * ROWS))
+                run_rows(by_myself(me), w, a, mine, steps, apart)
+        start = steps.stop
+    end(me)
+
+
+@routine
+def run_rows(me: Member, w: Blocks, a: Activations, rows: range, steps: range, apart: int) -> None:
+    q = a.quantised
+    for index in steps:
+        layer, step = divmod(index, STEPS)
+        then, result = (STORE, a.branch) if index == apart else (ADD, a.x)
+        if step == PROJECT:
+            normalise(me, rows, a.x, w.norm1, layer, a.normed1, w.qkv, q)
+            linear(me, rows, a.normed1, q, w.qkv, layer, STORE, a.qkv)
         elif step == MERGE:
             if w.parallel:  # the feed-forward layer reads x as it is before attention adds to it
-                normalise(me, a.x[:rows], w.norm2, layer, a.normed2, w.widen, q)
-            prepare(me, a.mixed[:rows], w.out_proj, layer, q)
-            linear(me, a.mixed[:rows], q, w.out_proj, layer, then, result)
+                normalise(me, rows, a.x, w.norm2, layer, a.normed2, w.widen, q)
+            prepare(me, rows, a.mixed, w.out_proj, layer, q)
+            linear(me, rows, a.mixed, q, w.out_proj, layer, then, result)
         elif step == WIDEN:
             if w.parallel:
-                prepare(me, a.normed2[:rows], w.widen, layer, q)
+                prepare(me, rows, a.normed2, w.widen, layer, q)
             else:
-                normalise(me, a.x[:rows], w.norm2, layer, a.normed2, w.widen, q)
-            linear(me, a.normed2[:rows], q, w.widen, layer, w.activation, a.widened)
+                normalise(me, rows, a.x, w.norm2, layer, a.normed2, w.widen, q)
+            linear(me, rows, a.normed2, q, w.widen, layer, w.activation, a.widened)
         else:
-            prepare(me, a.widened[:rows], w.narrow, layer, q)
-            linear(me, a.widened[:rows], q, w.narrow, layer, then, result)
-    end(me)
+            prepare(me, rows, a.widened, w.narrow, layer, q)
+            linear(me, rows, a.widened, q, w.narrow, layer, then, result)
 
 
 @routine

@@ -33,8 +33,8 @@ def project(
     """out = the logits of x. If `lists` has wishes, each row is then cut down to its shortlist."""
     if not begin(me):
         return
-    normalise(me, x, head.norm, 0, normed, head.matrix, q)
-    linear(me, normed[: len(x)], q, head.screen if len(lists.wishes) else head.matrix, 0, STORE, out)
+    normalise(me, range(len(x)), x, head.norm, 0, normed, head.matrix, q)
+    linear(me, range(len(x)), normed, q, head.screen if len(lists.wishes) else head.matrix, 0, STORE, out)
     while claim(me, len(lists.wishes), 2):
         for r in share(me):
             make_shortlist(out[r], head.size, lists, r, (head.rows, head.matrix.outputs[0], q), me.scratch)
@@ -56,7 +56,7 @@ def score(
     """chosen = the targets' logits; parts[chunk, row] = the statistics of one chunk of the vocabulary."""
     if not begin(me):
         return
-    normalise(me, x, head.norm, 0, normed, head.matrix, q)
+    normalise(me, range(len(x)), x, head.norm, 0, normed, head.matrix, q)
     logits, blocks = me.scratch[TILE_FLOATS:], head.matrix.blocks.shape[1]
     while claim(me, len(x), 2):
         for r in share(me):

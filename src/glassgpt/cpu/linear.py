@@ -7,7 +7,7 @@ import numpy as np
 from glassgpt.cpu.compiling import routine
 from glassgpt.cpu.functions import Norm, activate, apply_norm
 from glassgpt.cpu.rounding import Quantised, quantise
-from glassgpt.cpu.simd import at, load, store
+from glassgpt.cpu.simd import at, load, prefetch, prefetch_to_write, store
 from glassgpt.cpu.target import BLOCK, BYTE_ROWS, PANEL, ROWS
 from glassgpt.cpu.team import Member, claim, share, take, wait_for_stage
 from glassgpt.cpu.tile import (
@@ -44,38 +44,45 @@ class Matrix(NamedTuple):
 
 
 @routine
-def normalise(me: Member, x: np.ndarray, norm: Norm, layer: int, out: np.ndarray, matrix: Matrix, q: Quantised) -> None:
+def normalise(
+    me: Member, rows: range, x: np.ndarray, norm: Norm, layer: int, out: np.ndarray, matrix: Matrix, q: Quantised
+) -> None:
     """out = norm(x), made ready for `matrix`."""
-    while claim(me, len(x), 2):
-        for row in share(me):
+    while claim(me, len(rows), 1):
+        for i in share(me):
+            row = rows.start + i
             apply_norm(at(x, row), norm, layer, at(out, row))
             if matrix.kind >= INT8:
                 quantise(at(out, row), matrix.inputs[layer], me.scratch, q, row)
 
 
 @routine
-def prepare(me: Member, x: np.ndarray, matrix: Matrix, layer: int, q: Quantised) -> None:
+def prepare(me: Member, rows: range, x: np.ndarray, matrix: Matrix, layer: int, q: Quantised) -> None:
     """Make x ready for `matrix`."""
-    while matrix.kind >= INT8 and claim(me, len(x), 2):
-        for row in share(me):
+    while matrix.kind >= INT8 and claim(me, len(rows), 1):
+        for i in share(me):
+            row = rows.start + i
+            prefetch(at(x, row + 1), x.strides[0] * (row + 1 < rows.stop))
             quantise(at(x, row), matrix.inputs[layer], me.scratch, q, row)
 
 
 @routine
-def linear(me: Member, x: np.ndarray, q: Quantised, matrix: Matrix, layer: int, then: int, out: np.ndarray) -> None:
+def linear(
+    me: Member, rows: range, x: np.ndarray, q: Quantised, matrix: Matrix, layer: int, then: int, out: np.ndarray
+) -> None:
     """out = x @ matrix + bias, `then` stored, added to out, or passed through an activation.
 
     An item of work is a group of rows and 64 columns of `out`.
     """
-    groups, each, size = (len(x) + GROUP - 1) // GROUP, 1 + matrix.gated, matrix.blocks.shape[2]
-    while take(me, matrix.blocks.shape[1] // each * groups, 2 if groups == 1 else 5):
+    groups, each, size = (len(rows) + GROUP - 1) // GROUP, 1 + matrix.gated, matrix.blocks.shape[2]
+    while take(me, matrix.blocks.shape[1] // each * groups, 1 if me.size == 1 else 2 if groups == 1 else 5):
         items = share(me)
         wait_for_stage(
             me, at(matrix.blocks, layer, items.start // groups * each), min(WHILE_WAITING, len(items) * size)
         )
         for column in range(items.start // groups, (items.stop - 1) // groups + 1):
-            start = max(0, items.start - column * groups) * GROUP
-            stop = min(len(x), (items.stop - column * groups) * GROUP)
+            start = rows.start + max(0, items.start - column * groups) * GROUP
+            stop = min(rows.stop, rows.start + (items.stop - column * groups) * GROUP)
             for part in range(each):
                 block, target, step = column * each + part, at(out, start, column * BLOCK), MULTIPLY if part else then
                 multiply(x, q, start, stop, matrix, layer, block, step, target, out.strides[0], me.scratch)
@@ -100,7 +107,8 @@ def multiply(
     for first in range(start, stop, GROUP):
         rows = min(GROUP, stop - first)
         inputs, stride = (at(x, first), x.strides[0]) if kind < INT8 else (at(q.values, first), q.values.strides[0])
-        sum_products(inputs, stride, at(q.values, first, q.starts), rows, weights, size, kind, first == start, sums)
+        starts, results = at(q.values, first, q.starts), (out + (first - start) * out_stride, out_stride)
+        sum_products(inputs, stride, starts, rows, weights, size, kind, first == start, results, sums)
         for r in range(rows):
             row, bias, v = first + r, BIAS, load(at(sums, r * BLOCK))
             if kind >= INT8:
@@ -119,7 +127,16 @@ def multiply(
 
 @routine
 def sum_products(
-    x: int, stride: int, starts: int, rows: int, weights: int, size: int, kind: int, cold: bool, sums: np.ndarray
+    x: int,
+    stride: int,
+    starts: int,
+    rows: int,
+    weights: int,
+    size: int,
+    kind: int,
+    cold: bool,
+    results: tuple[int, int],
+    sums: np.ndarray,
 ) -> None:
     """Go through a block's weights once, in order, giving each run of them to all the rows."""
     step_bytes = PANEL * (2 if kind in (BFLOAT16, FLOAT16) else 4)
@@ -133,6 +150,9 @@ def sum_products(
             count = min(run, steps - step)
             ahead = weights + (NEAR if tiles == 1 else count * step_bytes)
             for row in range(0, rows, height):
+                if step == 0 and column == 0:  # another core may hold the lines that the results are for
+                    for r in range(row, min(rows, row + height)):
+                        prefetch_to_write(results[0] + r * results[1], 4 * BLOCK)
                 inputs = x + row * stride + step * (16 if kind == INT2 else 4)
                 left = min(height, rows - row), inputs, stride, starts + row * stride + step // SHORT_STEPS * 4
                 right = weights, step_bytes, count, ahead, rate

@@ -176,8 +176,7 @@ def rescore(exact: Rescoring, r: int, ids: np.ndarray, row: np.ndarray) -> np.fl
     depth, inputs, squares = rows.shape[1], q.values[r], 0.0
     for i in range(-8, len(ids)):
         if i + 8 < len(ids):
-            for line in range(0, depth, 64):
-                prefetch(at(rows, ids[i + 8], line))
+            prefetch(at(rows, ids[i + 8]), depth)
         if i >= 0:
             token, product = ids[i], np.int32(0)
             for k in range(depth):

@@ -254,11 +254,19 @@ def hadamard(b: Value, v: Value) -> Value:
     return v
 
 
-def emit_prefetch(b: Value, address: Value) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+def emit_prefetch(b: Value, address: Value, to_write: bool = False) -> None:
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(int(to_write)), I32(2), I32(1))
 
 
-prefetch = primitive(types.none, types.int64)(emit_prefetch)
+def _prefetcher(to_write: bool) -> Any:
+    def prefetch(b: Value, address: Value, size: Value) -> None:
+        with cgutils.for_range_slice(b, I64(0), size, I64(64)) as (line, _):
+            emit_prefetch(b, b.add(address, line), to_write)
+
+    return primitive(types.none, types.int64, types.int64)(prefetch)
+
+
+prefetch, prefetch_to_write = map(_prefetcher, (False, True))  # each takes an address and a number of bytes
 
 
 @primitive(types.int64, types.int64)

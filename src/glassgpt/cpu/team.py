@@ -21,6 +21,7 @@ from glassgpt.cpu.simd import at, increment, pause, peek, prefetch, yield_cpu
 TAKEN, DONE, BEGUN, JOB = 0, 16, 32, 33  # a job's counters; the busy ones have their own cache lines
 # A member's state. STAGE is the number of the stage's first piece; FROM and TO bound the items in hand.
 STAGE, TICKET, WORKING, FROM, TO, LEADER = range(6)
+STATE = 8
 LINGER = 2000  # about a millisecond, in which the next job usually comes; waking a sleeper takes far longer
 
 
@@ -87,6 +88,15 @@ def take(me: Member, count: int, rounds: int) -> bool:
 
 
 @routine
+def by_myself(me: Member) -> Member:
+    """A team of one, to run several stages on my share without meeting the others."""
+    own = me.state[STATE:]
+    own[:] = 0
+    own[TICKET] = -1
+    return Member(1, own[STATE:], me.latest_job, own, me.scratch)
+
+
+@routine
 def share(me: Member) -> range:
     return range(me.state[FROM], me.state[TO])
 
@@ -98,8 +108,7 @@ def wait_for_stage(me: Member, ahead: int, amount: int) -> None:
     while peek(at(me.counters, DONE)) < me.state[STAGE]:
         spins += 1
         if ahead < stop:
-            for line in range(0, 1024, 64):
-                prefetch(ahead + line)
+            prefetch(ahead, 1024)
             ahead += 1024
         elif spins < 2000:
             pause()
@@ -139,7 +148,7 @@ class Team:
         function(me, *arguments)
 
     def _equipment(self, leader: bool) -> tuple[np.ndarray, ...]:
-        state = allocate(16, np.int64)
+        state = allocate(2 * STATE + JOB + 1, np.int64)  # with room for `by_myself`
         state[LEADER] = leader
         return self._latest_job, state, allocate(self._scratch_floats, np.float32)
 
