@@ -124,6 +124,7 @@ class Backend(ABC):
     slots: int  # how many sequences the cache holds; at least 2
     step_tokens: int  # how many tokens one `forward` should read: enough to be efficient, few enough to be brief
     weight_bytes = 0  # the memory that the weights take, or will with a draft model
+    cache_budget: int | None = None  # in bytes, where the cache is not in the process's own memory
     batch_invariant = False  # whether a row's logits are the same to the bit whatever else is in the call
 
     @abstractmethod

@@ -55,7 +55,7 @@ def test_one_seed_one_text(precision, settings):
     expected = plain.generate_batch(PROMPTS[:2], **settings)
     assert [drafted.generate(prompt, **settings) for prompt in PROMPTS[:2]] == expected
     assert drafted.generate_batch(PROMPTS[:3], **settings)[:2] == expected
-    assert drafted.scheduler.drafting.accepted > 20
+    assert drafted.scheduler.drafts_kept > 20
 
 
 def test_the_screened_head_finds_int8s_likeliest_tokens(text):

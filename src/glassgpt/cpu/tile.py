@@ -93,7 +93,6 @@ def _emit(b: Value, kind: int, rows: int, o: Operands) -> None:
     register, plus = (INTS, b.add) if kind >= INT16 else (FLOATS, b.fadd)
     sums = {(r, v): cgutils.alloca_once_value(b, register(None)) for r in range(rows) for v in range(VECTORS)}
     with cgutils.for_range(b, o.steps) as loop:
-        _emit_prefetches(b, kind, loop.index, o)
         _emit_step(b, kind, loop.index, o, sums)
     if kind == BFLOAT16:  # each two registers hold the even and the odd columns
         for r, v in list(sums)[::2]:
@@ -123,23 +122,16 @@ def _emit_short_sums(b: Value, kind: int, rows: int, o: Operands) -> None:
             start = broadcast(b, read(b, address, I32), LANES) if kind == INT8 else INTS(None)
             for v in range(VECTORS):
                 b.store(b.bitcast(start, SHORTS), sums[r, v])
-        first = b.mul(group.index, I64(together))
-        with b.if_then(b.icmp_signed("!=", o.ahead_stride, I64(0))):
-            for step in range(together):
-                _emit_prefetches(b, kind, b.add(first, I64(step)), o)
-        for step in range(together):
-            _emit_step(b, kind, b.add(first, I64(step)), o, sums)
+        with cgutils.for_range(b, I64(together)) as loop:
+            _emit_step(b, kind, _offset(b, loop.index, group.index, I64(together)), o, sums)
         b.fence("acq_rel", "singlethread")  # no instruction: it stops LLVM from keeping a second copy of `out`
         for cell, place in places.items():
             write(b, place, _short_product(b, read(b, place, INTS), b.load(sums[cell]), SHORTS([1] * 2 * LANES)))
 
 
-def _emit_prefetches(b: Value, kind: int, step: Value, o: Operands) -> None:
+def _emit_step(b: Value, kind: int, step: Value, o: Operands, sums: Sums) -> None:
     for line in range(0, PANEL * (2 if kind in (BFLOAT16, FLOAT16) else 4), 64):
         emit_prefetch(b, _offset(b, o.ahead, step, o.ahead_stride, line))
-
-
-def _emit_step(b: Value, kind: int, step: Value, o: Operands, sums: Sums) -> None:
     multiply_add = _byte_product if kind >= INT8 else _short_product if kind == INT16 else _float_product
     words = _read_weights(b, kind, _offset(b, o.panel, step, o.panel_stride))
     for word, weights in enumerate(words):
