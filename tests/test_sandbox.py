@@ -17,7 +17,7 @@ MESSAGES = [
 @pytest.mark.parametrize(
     "source",
     [
-        "{% for m in messages %}\n  {% if m.role != 'system' %}\n{{ m['content'] | trim }}\n  {% endif %}\n{% endfor %}\n",
+        "{% for m in messages %}\n  {% if m.role != 'system' %}\n{{ m.content|trim }}\n  {% endif %}\n{% endfor %}\n",
         "{% set ns = namespace(at=messages|length - 1) %}{% for m in messages[::-1] %}"
         "{% if m.role == 'assistant' %}{% set ns.at = loop.index0 %}{% break %}{% endif %}{% endfor %}{{ ns.at }}",
         "{{ messages[2].content.split('</think>')[-1].lstrip('\\n') ~ messages[1].content.replace('\\r\\n', '|') }}",
@@ -26,7 +26,7 @@ MESSAGES = [
         "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join(', ') }}",
         "{{ '-'.join(messages | map(attribute='role') | map('upper')) }}{{ '=' * 3 }}{{ 2 ** 3 * 1.5 }}",
         "{% macro say(m, end='!') %}{{ m.role | capitalize }}{{ end }}{% endmacro %}{{ say(messages[0]) }}",
-        "{% macro box() %}[{{ caller() }}]{% endmacro %}{% call box() %}{{ messages[1].content | indent(2) }}{% endcall %}",
+        "{% macro box() %}[{{ caller() }}]{% endmacro %}{% call box() %}{{ 'a\nb' | indent(2) }}{% endcall %}",
         "{% for key, value in messages[0].items() %}{{ key }}={{ value is string }}{% else %}none{% endfor %}",
         "{% set text %}a{{ messages[0].get('name', 'b') }}{% endset %}{{ text }}{{ tools is none }}{{ nothing }}",
         "{% for i in range(3) if i in [0, 2] %}{{ i }}{{ loop.last }}{% endfor %}{{ strftime_now('%%') }}",

@@ -42,7 +42,7 @@ class Model:
         self.config = checkpoint.config
         self.tokenizer = checkpoint.tokenizer
         self.backend = backend
-        self.context = getattr(backend, "context", self.config.context_length)  # the most tokens that it reads at once
+        self.context = backend.context  # the most tokens that it reads at once
         self.scheduler = Scheduler(backend, drafts)
         self.scorer = Scorer(self.scheduler, self.tokenizer)
         self._prompts = Prompts(checkpoint, self.context)
@@ -59,7 +59,7 @@ class Model:
         """The logits after each token of the prompt: [T, V]."""
         ids, dropped = self.window(prompt)
         _warn_if_cut(dropped)
-        return self.scheduler.logits(ids, len(ids), **_soon(self._check_edits(edits, len(ids), dropped)))
+        return self.scheduler.logits(ids, len(ids), self._check_edits(edits, len(ids), dropped))
 
     def predict(
         self, prompt: Prompt, top: int = 10, *, choices: Sequence[str] | None = None, edits: AnyEdits = None
@@ -70,7 +70,7 @@ class Model:
         if choices is not None:
             return self._choose(prompt, choices, edits)
         ids, dropped = self.window(prompt)
-        row = self.scheduler.logits(ids, 1, **_soon(self._check_edits(edits, len(ids), dropped)))[0]
+        row = self.scheduler.logits(ids, 1, self._check_edits(edits, len(ids), dropped))[0]
         chances = RAW.probabilities(row)
         best = [Candidate(i, self.tokenizer.token_text(i), float(chances[i])) for i in likeliest(row, top)]
         return Prediction(chances.astype(np.float32), best, dropped)
@@ -218,9 +218,7 @@ class Model:
             check_ids([min(sampling.logit_bias), max(sampling.logit_bias)], self.config.vocab_size)
         ids, dropped = self.window(prompt)
         checked = self._check_edits(edits, len(ids), dropped, sampling.max_tokens)
-        return Stream(
-            Request(ids, sampling, self.tokenizer, dropped=dropped, **_soon(checked), **options), self.scheduler
-        )
+        return Stream(Request(ids, sampling, self.tokenizer, dropped=dropped, edits=checked, **options), self.scheduler)
 
     def run(self, streams: Iterable[Stream]) -> Iterator[Generation]:
         """Finish streams in a batch, lazily and in order."""
@@ -256,6 +254,15 @@ class Model:
 
     def request(self, prompt: Prompt, sampling: Sampling, **options: Any) -> Request:  # until nothing uses it
         return self.prepare(prompt, sampling, **options).request
+
+    def _choose(self, prompt: Prompt, choices: Any, edits: AnyEdits) -> Prediction:
+        names = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else list(choices)
+        if not (names and all(isinstance(name, str) for name in names)):
+            raise GlassGPTError('`choices` must be a list of strings, such as [" yes", " no"]')
+        context = prompt if isinstance(prompt, str) else self.encode(prompt)  # a string may share a token with a choice
+        ratings = list(self.rate(((context, name) for name in names), edits))
+        logprobs = np.array([rating.logprob for rating in ratings])
+        return Prediction.ranking(names, logprobs, max(rating.dropped for rating in ratings))
 
     def _prepare_all(
         self, prompts: Iterable[Prompt], max_tokens: int, settings: dict[str, Any], edits: AnyEdits
@@ -295,10 +302,6 @@ def _warn_if_cut(dropped: int) -> None:
     if dropped:
         message = f"the prompt is longer than the context: its first {dropped:,} tokens were cut"
         warnings.warn(message, GlassGPTWarning, stacklevel=3)
-
-
-def _soon(edits: Edits) -> dict[str, Edits]:  # until the scheduler takes edits
-    return {"edits": edits} if edits else {}
 
 
 def load(*arguments: Any, **options: Any) -> Model:  # until training imports it from glassgpt.loading

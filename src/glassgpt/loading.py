@@ -3,7 +3,6 @@
 import re
 import sys
 from functools import partial
-from importlib import import_module
 from typing import Annotated, Any
 
 from glassgpt.api import Model
@@ -64,7 +63,7 @@ def load(
         require("torch", "torch", f"device {chosen}")
         from glassgpt.torch_backend import TorchBackend
 
-        backend = TorchBackend(checkpoint, chosen.removeprefix("torch-"), precision, threads, *filter(None, [context]))
+        backend = TorchBackend(checkpoint, chosen.removeprefix("torch-"), precision, threads, context)
     return Model(checkpoint, backend, drafts)
 
 
@@ -72,8 +71,6 @@ def difference_from_stock(source: Any) -> str | None:
     """For a PyTorch module that no config describes, the part that differs. Only the module itself can run that."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(source, torch.nn.Module):
-        return None
-    if not hasattr(import_module("glassgpt.torch_backend"), "ModuleBackend"):  # until it lands
         return None
     from glassgpt.nn.stock import difference
 

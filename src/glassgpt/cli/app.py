@@ -18,7 +18,7 @@ from glassgpt.cli.signatures import add_command
 from glassgpt.cli.terminal import note
 from glassgpt.errors import GlassGPTError, GlassGPTWarning, spell, use_flags
 
-COMMANDS = ["predict", "generate", "score", "eval", "serve", "summary", "train", "convert"]
+COMMANDS = ["predict", "generate", "chat", "classify", "score", "eval", "serve", "summary", "train", "convert"]
 
 
 def main() -> None:

@@ -1,91 +1,92 @@
 """glassgpt generate"""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import glassgpt
+from glassgpt.api import Model
 from glassgpt.cli import options, terminal
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.errors import GlassGPTError
-from glassgpt.template import apply_template
-from glassgpt.text.reading import read_lines
+from glassgpt.results import Generation, Stream
+from glassgpt.text.inputs import Reading, Text, read_texts
+from glassgpt.text.records import blame
 
-if TYPE_CHECKING:
-    from glassgpt.api import Model
-    from glassgpt.decoding.request import Request
+PROMPT_FIELDS = ("prompt", "text", "instruction")
 
 
 def command(
     prompt: Annotated[str | None, Argument(help="The text to continue, or - for standard input.")] = None,
-    file: Annotated[str | None, Option("--file", "-f", help="A file with one prompt on each line.")] = None,
-    max_tokens: Annotated[int, Option(help="The most tokens to write.")] = Sampling.max_tokens,
-    temperature: Annotated[float, Option(help="Higher is more varied; 0 is greedy.")] = Sampling.temperature,
-    top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens; 0 is off.")] = Sampling.top_k,
-    top_p: Annotated[float | None, Option(help="Draw from the fewest tokens that hold this share.")] = None,
-    min_p: Annotated[float | None, Option(help="Drop tokens under this fraction of the best one's chance.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None,
-    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End before this string. May be repeated.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end-of-text.")] = False,
-    instruct: Annotated[bool, Option("--instruct", help="Word the prompt as in the model's fine-tuning.")] = False,
+    *,
+    file: Annotated[str | None, Option("--file", "-f", help="Prompts: one on each line, or in each row.")] = None,
+    instruct: options.Instruct = False,
+    system: options.System = None,
+    schema: options.Schema = None,
     model: options.Models = None,
-    precision: options.Precision = "exact",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    tokenizer: options.Tokenizer = None,
-    heads: options.Heads = None,
-    encoding: options.Encoding = "utf-8",
     json: options.Json = False,
+    settings: options.Settings,
+    reading: options.RowReading,
+    loading: options.Loading,
 ) -> None:
     """Continue a prompt, printing the text as it comes.
 
     Example: glassgpt generate "Every effort moves you" --temperature 0 --max-tokens 20
+
+    Example: glassgpt generate --file questions.csv --instruct --schema answer.json --model tuned --json
     """
-    sampling = Sampling(max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, ignore_eos)
-    prompts, names = read_prompts(prompt, file, encoding), model or [options.DEFAULT_MODEL]
+    sampling, names = options.sampling(settings, schema), model or [options.DEFAULT_MODEL]
+    texts, as_message = read_prompts(prompt, file, reading), instruct or system is not None
     for name in names:
-        lm = glassgpt.load(name, precision, device, threads, tokenizer=tokenizer, heads=heads)
-        requests = [lm.request(instruction(lm, name, text) if instruct else text, sampling) for text in prompts]
-        terminal.note_if_cut(max(request.dropped for request in requests))
+        lm = glassgpt.load(name, **loading)
+        streams = [prepare(lm, text, sampling, instruct, system) for text in texts]
+        terminal.note_if_cut(max(stream.dropped for stream in streams))
+        if not as_message and lm.is_bare(texts[0].string):
+            terminal.note(f"note: {name} is a chat model; for an answer, add --instruct or use glassgpt chat")
         if len(names) > 1 and not json:
             terminal.write(f"── {name} ──\n")
         if json or file:
-            write_batch(lm, name, prompts, requests, json)
-            continue
-        if sys.stdout.isatty() and not instruct:  # a pipe gets the new text alone
-            print(f"\x1b[2m{terminal.visible(prompts[0])}\x1b[0m", end="", flush=True)
-        for i in lm.scheduler.stream(requests[0]):
-            terminal.write(requests[0].pieces[i])
-        terminal.write("\n")
+            write_batch(name, texts, lm.run(streams), json, "\n" if as_message else "")
+        else:
+            write_stream("" if as_message else texts[0].string, streams[0])
+        if (schema or sampling.regex) and (cut := sum(stream.finish_reason == "length" for stream in streams)):
+            terminal.note(f"note: --max-tokens cut {cut:,} of {len(streams):,} texts short, so they are not complete")
 
 
-def read_prompts(prompt: str | None, file: str | None, encoding: str) -> list[str]:
+def read_prompts(prompt: str | None, file: str | None, reading: dict[str, Any]) -> list[Text]:
     if file is None:
         if prompt is None and sys.stdin.isatty():
             raise GlassGPTError('give a prompt, such as: glassgpt generate "Once upon a time"')
-        return [options.read_prompt("-" if prompt is None else prompt, encoding)]
+        options.refuse_row_flags(reading)
+        terminal.note_if_file(prompt or "")
+        return [Text([options.read_prompt("-" if prompt is None else prompt, reading["encoding"])])]
     if prompt is not None:
         raise GlassGPTError("give a prompt or --file, not both")
-    # An editor does not show a space at the end of a line, yet it would change the last token and all that follows.
-    if prompts := [line.rstrip() for line in read_lines(file, encoding) if line.strip()]:
-        return prompts
+    if texts := list(read_texts(file, Reading(**reading), PROMPT_FIELDS, by_line=True, keep_indent=True)):
+        return texts
     raise GlassGPTError(f"{file} holds no prompts; put one on each line")
 
 
-def instruction(lm: "Model", name: str, text: str) -> str:
-    if lm.checkpoint.template is None:
-        raise GlassGPTError(f"{name} was not fine-tuned on instructions, so it has no template; drop --instruct")
-    return apply_template(lm.checkpoint.template, text)
+def prepare(lm: Model, text: Text, sampling: Sampling, instruct: bool, system: str | None) -> Stream:
+    prompt = options.worded(lm, text.string, instruct, system)
+    with blame(text.record):
+        return lm.prepare(prompt, sampling)
 
 
-def write_batch(lm: "Model", name: str, prompts: list[str], requests: "list[Request]", json: bool) -> None:
-    from glassgpt.api import Generation
+def write_stream(prompt: str, stream: Stream) -> None:
+    if sys.stdout.isatty():  # a pipe gets the new text alone
+        print(f"\x1b[2m{terminal.visible(prompt)}\x1b[0m", end="", flush=True)
+    for piece in stream:
+        terminal.write(piece)
+    terminal.write("\n")
 
-    for prompt, result in zip(prompts, map(Generation.of, lm.scheduler.run(requests)), strict=True):
+
+def write_batch(name: str, texts: list[Text], results: Iterable[Generation], json: bool, between: str) -> None:
+    for text, result in zip(texts, results, strict=True):
         if json:
-            terminal.write_json({"model": name, "prompt": prompt, **asdict(result)})
+            terminal.write_json({"model": name, "prompt": text.string, **asdict(result)})
         else:
-            terminal.write(f"{prompt}{result.text}\n\n")
+            terminal.write(f"{text.string}{between}{result.text}\n\n")

@@ -1,6 +1,7 @@
 """Writing to a terminal without letting a text control it."""
 
 import json
+import os
 import re
 import sys
 from itertools import zip_longest
@@ -47,3 +48,9 @@ def note(message: str) -> None:
 def note_if_cut(dropped: int) -> None:
     if dropped:
         note(f"note: the prompt is longer than the context, so its first {dropped:,} tokens were cut")
+
+
+def note_if_file(text: str) -> None:
+    """For a command that takes a text, or --file."""
+    if os.path.isfile(text):  # noqa: PTH113  # Path.is_file raises on a long text
+        note(f"note: using the name {text!r} itself; to read that file, put --file before it")

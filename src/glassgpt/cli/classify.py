@@ -1,0 +1,96 @@
+"""glassgpt classify"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import tee
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import glassgpt
+from glassgpt.api import Model
+from glassgpt.cli import options, terminal
+from glassgpt.cli.rows import Row, beside, open_rows
+from glassgpt.errors import GlassGPTError
+from glassgpt.progress import progress
+from glassgpt.results import Prediction
+from glassgpt.text.inputs import Reading, Text, read_texts
+from glassgpt.text.records import blame
+
+
+def command(
+    text: Annotated[str | None, Argument(help="The text to label, or - for standard input.")] = None,
+    *,
+    model: Annotated[str, Option("--model", "-m", help="A classifier: a folder, a file or a hub id.")],
+    file: Annotated[
+        list[str] | None, Option("--file", "-f", help="A text on each line or row. May be repeated.")
+    ] = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="Write to this file.", metavar="FILE")] = None,
+    format: Annotated[str | None, Option(help="table, jsonl or csv.  [default: by --out, or table]")] = None,
+    pad_to: Annotated[
+        int | None, Option(help="Cut or pad texts to this many tokens, as the book's model needs.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
+    reading: options.RowReading,
+    loading: options.Loading,
+) -> None:
+    """Label texts with a classifier. Each row comes back with its columns, its label and the labels' probabilities.
+
+    Example: glassgpt classify --model spam "You have won a prize"
+
+    Example: glassgpt classify --model spam --file messages.csv --out labelled.csv
+    """
+    texts, counts = read_input(text, file or [], reading), Counter[str]()
+    inputs = [*(file or []), model, *filter(None, [loading["tokenizer"]])]
+    with open_rows(out, format, json, inputs) as write:
+        lm = glassgpt.load(model, **loading)
+        # On a terminal the rows themselves show the progress, and a bar would garble them.
+        with progress("Classifying", show=out is not None or not sys.stdout.isatty()) as advance:
+            for one, result in label(lm, texts, pad_to):
+                write(as_row(lm, one, result, name_file=len(file or []) > 1))
+                counts.update(texts=1, empty=int(result is None), cut=int(bool(result and result.dropped)))
+                advance(1)
+        if counts["texts"] == counts["empty"]:
+            raise GlassGPTError(f"there is no text to classify in {', '.join(file or ['the input'])}")
+    if counts["empty"]:
+        terminal.note(f"note: {counts['empty']:,} of {counts['texts']:,} rows have no text, and so no label")
+    if counts["cut"]:
+        first = f"their first {pad_to or lm.context:,} tokens"
+        terminal.note(f"note: {counts['cut']:,} of {counts['texts']:,} texts were too long, and labelled by {first}")
+
+
+def read_input(text: str | None, files: list[str], reading: dict[str, Any]) -> Iterable[Text]:
+    if files and text is not None:
+        raise GlassGPTError("give a text or --file, not both; repeat --file for each file")
+    if text not in (None, "-"):
+        options.refuse_row_flags(reading)
+        terminal.note_if_file(text)
+        return [Text([text])]
+    if not files and sys.stdin.isatty() and text is None:
+        raise GlassGPTError('give a text or --file, such as: glassgpt classify --model spam "You have won a prize"')
+    how = Reading(**reading)
+    return (one for path in files or ["-"] for one in read_texts(path, how, by_line=True))
+
+
+def label(lm: Model, texts: Iterable[Text], pad_to: int | None) -> Iterator[tuple[Text, Prediction | None]]:
+    """Each text with its labels. An empty one has none, but keeps its place, so that the rows still line up."""
+
+    def checked(text: Text) -> str:
+        with blame(text.record):
+            lm.tokenizer.check_text(text.string)
+        return text.string
+
+    ahead, behind = tee(texts)
+    results = lm.classify_each((checked(text) for text in ahead if text.string.strip()), pad_to=pad_to)
+    return ((text, next(results) if text.string.strip() else None) for text in behind)
+
+
+def as_row(lm: Model, text: Text, result: Prediction | None, name_file: bool) -> Row:
+    chances = [None] * len(lm.config.labels) if result is None else result.probabilities.tolist()
+    own: Row = {"file": str(text.record.path)} if name_file and text.record else {}
+    own["label"] = result and result.top[0].text
+    own["probability"] = result and chances[result.top[0].id]
+    own |= {f"probability_{name}": chance for name, chance in zip(lm.config.labels, chances, strict=True)}
+    return beside(text.record.fields if text.record and text.record.fields else {"text": text.string}, own) | own
