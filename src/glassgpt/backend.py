@@ -86,6 +86,14 @@ class Shortlist(NamedTuple):
     unlisted: NDArray[np.float64] | None = None
 
 
+class Samples(NamedTuple):
+    """What a model predicts, on average, after the last one or two tokens in text that it wrote unprompted."""
+
+    keys: NDArray[np.int32]  # [n, 2]; the first is -1 in a key of one token
+    ids: NDArray[np.int32]  # [n, some]: the likeliest next tokens
+    logits: Floats
+
+
 @lru_cache(maxsize=8)
 def token_numbers(vocabulary: int) -> NDArray[np.uint64]:
     """A fixed, odd, random number for each id, whatever the vocabulary's size."""
@@ -168,6 +176,10 @@ class Backend(ABC):
 
     def calibrate(self) -> None:  # noqa: B027
         """Make the draft model, or find it made. That may take many seconds, during which other threads may step."""
+
+    def samples(self) -> Samples | None:
+        """A table to guess from, if calibration made one."""
+        return None
 
     def drafter(self) -> "Backend | None":
         """A cheaper, approximate model that reads on from this one's slots, once there is one."""

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from glassgpt.backend import Backend, Floats, Logits, Segment
+from glassgpt.backend import Backend, Floats, Logits, Samples, Segment
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.cpu import store
 from glassgpt.cpu.attention import COPIED, SOURCE
 from glassgpt.cpu.cache import SLOTS
-from glassgpt.cpu.calibration import Calibration, as_language_model, measure_inputs
+from glassgpt.cpu.calibration import Calibration, as_language_model, read_sample
 from glassgpt.cpu.engine import Engine, Workspace
 from glassgpt.cpu.logits import CpuLogits, OutputLayer
 from glassgpt.cpu.preparing import exact_weights, int8_weights
@@ -56,7 +56,7 @@ class CpuBackend(Backend):
             spare = Workspace(writer.config, threads, min(config.context_length, CALIBRATION_CONTEXT))  # ours is in use
             backend = cls(spare, exact if exact and writer is checkpoint else exact_weights(writer))
             backend.weight_bytes = 0  # they are counted already, or soon gone
-            return measure_inputs(backend.engine, write_sample(backend))
+            return read_sample(backend.engine, write_sample(backend))
 
         if exact is None:
             return cls(workspace, int8_weights(checkpoint, calibrate))
@@ -96,6 +96,10 @@ class CpuBackend(Backend):
             weights = make()
             weights.embeddings = self.weights.embeddings  # already in memory
             self._drafter, self._make_draft = Drafter(self.engine, weights), None
+
+    def samples(self) -> Samples | None:
+        used = np.count_nonzero(self.weights.samples.logits.any(axis=1))
+        return Samples._make(column[:used] for column in self.weights.samples) if used else None
 
     def drafter(self) -> Backend | None:
         return self._drafter

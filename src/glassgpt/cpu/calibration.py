@@ -1,16 +1,19 @@
-"""What a model's matrices are given when it reads its own text, which is what its int8 copy is fitted to."""
+"""Watching a model read its own text: what its matrices are given, to fit its int8 copy to, and what it predicts."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from glassgpt.backend import Floats, Segment
+from glassgpt.backend import Floats, Samples, Segment, Shortlist, Wish
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.cpu.engine import Engine
 from glassgpt.cpu.logits import OutputLayer
+from glassgpt.cpu.weights import SAMPLE_WIDTH
 
+HEAD_ROWS = 48  # at a time
 TEXT, FIRST_TOKENS = 256, 16  # tokens read at a time; how many are also read alone, at position 0
 
 
@@ -22,7 +25,12 @@ class Statistics(NamedTuple):
     first_mean: Floats  # at position 0
 
 
-Calibration = dict[tuple[str, int], Statistics]  # by role and layer
+Place = tuple[str, int]  # a matrix's role and layer
+
+
+class Calibration(NamedTuple):
+    statistics: dict[Place, Statistics]
+    samples: Samples
 
 
 def as_language_model(checkpoint: Checkpoint) -> Checkpoint:
@@ -34,37 +42,57 @@ def as_language_model(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, config=config, tensors=tensors, stamp=None)
 
 
-def measure_inputs(engine: Engine, sample: list[int]) -> Calibration:
+def read_sample(engine: Engine, sample: list[int]) -> Calibration:
+    predictions: list[Shortlist] = []
     first = [Segment(slot, 0, [token], 1) for slot, token in enumerate(sample[:FIRST_TOKENS])]
-    first_means = {key: inputs.mean(axis=0) for key, inputs in _matrix_inputs(engine, first)}
+    first_means = {place: inputs.mean(axis=0) for place, inputs in _matrix_inputs(engine, first, [])}
     for segment in first:
         engine.cache.release(segment.slot)
 
-    sums: dict[tuple[str, int], np.ndarray] = {}
+    sums: dict[Place, np.ndarray] = {}
     context, count = engine.workspace.context, 0
     for text in (sample[start : start + context] for start in range(0, len(sample), context)):
         for start in range(0, len(text), TEXT):
             tokens = text[start : start + TEXT]
             skipped = start == 0 and context > 1
             count += len(tokens) - skipped
-            for key, inputs in _matrix_inputs(engine, [Segment(0, start, tokens, len(tokens))]):
+            for place, inputs in _matrix_inputs(engine, [Segment(0, start, tokens, len(tokens))], predictions):
                 later = inputs[skipped:].astype(np.float64)
-                sums[key] = sums.get(key, 0) + np.stack([later.sum(axis=0), np.einsum("ij,ij->j", later, later)])
+                sums[place] = sums.get(place, 0) + np.stack([later.sum(axis=0), np.einsum("ij,ij->j", later, later)])
 
     statistics = {}
-    for key, both in sums.items():
+    for place, both in sums.items():
         mean, squares = both / count
         mean, deviation = mean.astype(np.float32), np.sqrt(np.maximum(squares - mean**2, 0)).astype(np.float32)
         # The head is given hidden states without their positions, so both its means must be the same.
-        statistics[key] = Statistics(mean, deviation, mean if key[0] == "head" else first_means[key])
-    return statistics
+        statistics[place] = Statistics(mean, deviation, mean if place[0] == "head" else first_means[place])
+    return Calibration(statistics, _average(sample, predictions))
 
 
-def _matrix_inputs(engine: Engine, segments: list[Segment]) -> Iterator[tuple[tuple[str, int], Floats]]:
+def _matrix_inputs(
+    engine: Engine, segments: list[Segment], predictions: list[Shortlist]
+) -> Iterator[tuple[Place, Floats]]:
+    """Read segments, and add what each row predicts to `predictions`."""
     config, rows = engine.config, sum(segment.rows for segment in segments)
     for layer, a in enumerate(engine.layer_by_layer(engine.describe(segments))):
-        for (role, matrix), inputs in zip(
-            config.matrices.items(), (a.normed1, a.mixed, a.normed2, a.widened), strict=True
-        ):
+        given = a.normed1, a.mixed, a.normed2, a.widened
+        for (role, matrix), inputs in zip(config.matrices.items(), given, strict=True):
             yield (role, layer), inputs[:rows, : matrix.inputs]
-    yield ("head", 0), OutputLayer(engine.workspace, engine.weights.head).normed(a.x[:rows])
+    output, normed = OutputLayer(engine.workspace, engine.weights.head), []
+    for hidden in np.array_split(a.x[:rows], -(-rows // HEAD_ROWS)):
+        predictions += output.shortlists(hidden, [Wish()] * len(hidden))
+        normed.append(a.normed1[: len(hidden), : config.emb_dim].copy())
+    yield ("head", 0), np.concatenate(normed)
+
+
+def _average(sample: list[int], predictions: list[Shortlist]) -> Samples:
+    chances: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
+    for before, token, (ids, logits, _) in zip([0, *sample], sample, predictions, strict=False):
+        best = np.argsort(-logits)[:SAMPLE_WIDTH]
+        weights = np.exp(logits[best] - logits.max())
+        prediction = dict(zip(ids[best].tolist(), (weights / weights.sum()).tolist(), strict=True))
+        for key in (-1, token), (before, token):
+            chances[key].update(prediction)
+    top = np.array([counter.most_common(min(SAMPLE_WIDTH, len(best))) for counter in chances.values()])
+    logits = np.log(np.maximum(top[..., 1], 1e-30), dtype=np.float32)
+    return Samples(np.array(list(chances), np.int32), top[..., 0].astype(np.int32), logits)

@@ -30,11 +30,6 @@ class OutputLayer:
         self._run(head.project, hidden, out, self._lists([], 0))
         return out[:, : self.size]
 
-    def normed(self, hidden: Floats) -> Floats:
-        """What the head's matrix is given."""
-        self.score(hidden, [0] * len(hidden), None)
-        return self.workspace.activations(0).normed1[: len(hidden), : self.weights.norm.width]
-
     def shortlists(self, hidden: Floats, wishes: Sequence[Wish]) -> list[Shortlist]:
         if len(hidden) > len(self._room[0]):
             self._room = self._allocate(len(hidden))

@@ -24,13 +24,16 @@ def exact_weights(checkpoint: Checkpoint) -> Weights:
 def int8_weights(checkpoint: Checkpoint, calibrate: Callable[[], Calibration]) -> Weights:
     def make(weights: Weights) -> None:
         with progress("Calibrating the int8 copy (first run only)", show=is_large(checkpoint)):
-            statistics = calibrate()
+            statistics, samples = calibrate()
 
         def pack(matrix: Matrix, role: str, layer: int, weight: Floats, bias: Floats) -> None:
             screened = role == "head" and len(weights.head.rows)
             pack_bytes(matrix, layer, weight, bias, statistics[role, layer], weights.head if screened else None)
 
         _fill(weights, checkpoint, pack, "Packing the int8 copy")
+        if len(weights.samples.keys) and not checkpoint.config.labels:
+            for kept, made in zip(weights.samples, samples, strict=True):
+                kept[: len(made)] = made[: len(kept)]
 
     return open_weights(checkpoint, INT8, make)
 

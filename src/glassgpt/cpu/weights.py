@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from glassgpt import config as described
-from glassgpt.backend import Floats, Ids
+from glassgpt.backend import Floats, Ids, Samples
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.config import ACTIVATIONS, POSITION_TABLE, TOKEN_TABLE, ModelConfig, Projection, in_block
 from glassgpt.cpu.forward import Blocks
@@ -22,6 +22,7 @@ from glassgpt.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT2, INT8
 
 FLOAT_TYPES: dict[int, DTypeLike] = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
 BITS = {FLOAT32: 32, BFLOAT16: 16, FLOAT16: 16, INT8: 8, INT2: 2}
+SAMPLE_KEYS, SAMPLE_WIDTH = 8192, 32
 SCREEN_FROM = 8192  # a smaller vocabulary is not worth screening
 
 
@@ -54,6 +55,8 @@ class Weights:
         norm, screened = self._norm(1, width, config.norm == "layer"), self.rounded and outputs >= SCREEN_FROM
         screen = self._matrix(INT2, 1, "head", config.head) if screened else None
         rows = self._array((outputs * screened, padded(width)), np.int8)
+        keys, shape = SAMPLE_KEYS * screened, (SAMPLE_KEYS * screened, SAMPLE_WIDTH)
+        self.samples = Samples(self._array((keys, 2), np.int32), self._array(shape, np.int32), self._array(shape))
         # What a draft model does not read comes last, where its pages need never be loaded.
         matrix = self._matrix(kind, 1, "head", config.head)
         self.head = ReadOut(outputs, norm, matrix, screen or matrix, rows)
