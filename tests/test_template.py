@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from chatting import SMOL, conversation
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -15,13 +16,6 @@ from glassgpt.template import (
     default_source,
 )
 from glassgpt.tokenizer import Tokenizer
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def conversation(*texts, system=None):
-    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-    return turns if system is None else [{"role": "system", "content": system}, *turns]
 
 
 @pytest.fixture(scope="module")

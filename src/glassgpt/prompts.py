@@ -37,7 +37,10 @@ class Prompts:
         """The last ids that fit the context, and how many were cut. With `bos`, a start token comes first."""
         ids, total = list[int](), 0
         for piece in self._opened(prompt, bos):
-            ids, total = self.tokenizer.fit(ids + piece, self.context), total + len(piece)
+            total += len(piece)
+            ids += piece
+            kept = min(max(self.tokenizer.kept(ids), bos), self.context - 1)
+            del ids[kept : max(kept, len(ids) - self.context + kept)]
         return ids or self.encode([self.tokenizer.start_id]), total - len(ids)
 
     def front(self, text: Prompt, pad_to: int | None = None) -> tuple[list[int], int]:
@@ -61,7 +64,7 @@ class Prompts:
         first = next(pieces, [])
         if isinstance(prompt, str):
             first = self.tokenizer.begin(first)
-        if bos and not self.tokenizer.kept(first):
+        if bos and first[:1] != [self.tokenizer.start_id]:
             first = [self.tokenizer.start_id, *first]
         yield check_ids(first, self.vocab_size)
         yield from pieces

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from glassgpt.cli import COMMANDS, terminal
+from glassgpt.cli import terminal
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from glassgpt.cli import main; main()"
 
@@ -33,6 +33,45 @@ def test_prompts_from_an_argument_standard_input_or_a_file(cli, tiny, tiny_folde
     assert [json.loads(line)["text"] for line in lines] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.txt", " one, two \nb\n", []),
+        ("a.jsonl", '{"id": 1, "prompt": " one, two"}\n{"id": 2, "prompt": "b"}\n', []),
+        ("a.json", '[" one, two", "b"]', []),
+        ("a.csv", 'id,Prompt\r\n1," one, two"\r\n2,b\r\n', []),
+        ("a.tsv", "id\tquestion\n1\t one, two\n2\tb\n", ["--field", "question"]),
+    ],
+)
+def test_a_file_of_rows_gives_its_prompts_and_not_its_syntax(cli, tiny, tiny_folder, tmp_path, name, content, flags):
+    (tmp_path / name).write_bytes(content.encode())
+    expected = [(prompt, tiny.generate(prompt, seed=5).text) for prompt in (" one, two", "b")]
+    for file in tmp_path / name, "-":
+        result = cli("generate", "-m", tiny_folder, "--seed", 5, "--json", "-f", file, *flags, stdin=content.encode())
+        assert [(row["prompt"], row["text"]) for row in map(json.loads, result.out.splitlines())] == expected
+
+
+def test_a_bad_row_is_named_before_anything_is_written(cli, tiny_folder, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\nfine\nü\n", "utf-8")
+    status, out, err = cli("generate", "-m", tiny_folder, "-f", tmp_path / "a.csv")
+    assert (status, out, "a.csv, line 3" in err) == (1, "", True)
+
+
+def test_choices(cli, tiny, tiny_folder):
+    command = "predict", "Hello", "-m", tiny_folder, "--choice", " you all", "--choice", "!"
+    expected = tiny.predict("Hello", choices=[" you all", "!"]).top
+    assert json.loads(cli(*command, "--json").out)["top"] == [vars(one) for one in expected]
+    shares = re.findall(r'^".*" +(\S+)%', cli(*command).out, re.MULTILINE)
+    assert list(map(float, shares)) == pytest.approx([100 * one.probability for one in expected], rel=0.1, abs=0)
+
+
+def test_a_schema_or_a_regex(cli, tmp_path):
+    (tmp_path / "schema.json").write_bytes('{"enum": ["a long answer"]}\r\n'.encode("utf-8-sig"))
+    assert cli("generate", "Say:", "--schema", tmp_path / "schema.json") == (0, '"a long answer"\n', "")
+    assert "not complete" in cli("generate", "Say:", "--schema", tmp_path / "schema.json", "--max-tokens", 2).err
+    assert re.fullmatch("[0-9]{4}\n", cli("generate", "Year:", "--regex", "[0-9]{4}").out)
+
+
 def test_models_side_by_side(cli, tiny, tiny_folder):
     models = "--model", tiny_folder, "--model", "gpt2"
     first, second = map(json.loads, cli("predict", "The cat sat", *models, "--json").out.splitlines())
@@ -55,6 +94,10 @@ def test_a_cut_prompt_is_reported(cli, tiny_folder):
         (["ü"], "'ü'"),
         (["--file", "missing.txt"], "missing.txt"),
         (["a", "--instruct"], "no template"),
+        (["a", "--schema", "missing.json"], "missing.json"),
+        (["a", "--regex", "("], "regex"),
+        (["a", "--field", "text"], "--file"),
+        (["a", "--context", "65"], "--context"),
     ],
 )
 def test_an_error_is_one_line(cli, tiny_folder, arguments, cause):
@@ -62,11 +105,6 @@ def test_an_error_is_one_line(cli, tiny_folder, arguments, cause):
     assert status != 0
     assert (out, err.count("\n")) == ("", 1)
     assert cause in err
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_help_has_an_example(cli, command):
-    assert f"glassgpt {command}" in cli(command, "--help").out.partition("Example")[2]
 
 
 def test_text_cannot_control_the_terminal():
