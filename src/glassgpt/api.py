@@ -21,7 +21,7 @@ from glassgpt.files import PathLike
 from glassgpt.prompts import Prompt, Prompts, Text
 from glassgpt.results import Activity, Candidate, Generation, Prediction, Stream
 from glassgpt.scoring.scorer import Scorer
-from glassgpt.scoring.scores import Score
+from glassgpt.scoring.scores import Rating, Score
 from glassgpt.template import EXAMPLE, ChatTemplate, is_chat
 from glassgpt.tokenizer import check_ids
 
@@ -127,19 +127,51 @@ class Model:
 
     # Scoring
 
-    def score(self, text: Text, bos: bool = False, stride: int | None = None) -> Score:
+    def score(
+        self,
+        text: Text,
+        bos: bool = False,
+        stride: int | None = None,
+        *,
+        prompt: Prompt | None = None,
+        window: int | None = None,
+        edits: AnyEdits = None,
+    ) -> Score:
         """Rate every token and word of a text of any length.
 
         bos: put end-of-text first, so that the first token is scored too.
-        stride: how many tokens each window after the first scores; by default, half the context.
+        stride: how many tokens each window after the first scores; by default, half the window.
+        prompt: is read before the text, and not scored.
+        window: how many tokens the model reads at once; by default its context, up to 4,096.
         """
-        return self.score_batch([text], bos, stride)[0]
+        return self.score_batch([text], bos, stride, prompt=prompt, window=window, edits=edits)[0]
 
-    def score_batch(self, texts: Iterable[Text], bos: bool = False, stride: int | None = None) -> list[Score]:
-        """Score many texts at once, each as `score` would."""
+    def score_batch(
+        self, texts: Iterable[Text], bos: bool = False, stride: int | None = None, **options: Any
+    ) -> list[Score]:
+        """Score many texts at once, each as `score` would with the same arguments."""
+        return list(self.score_each(_several(texts, "score_batch", "score"), bos, stride, **options))
+
+    def score_each(
+        self,
+        texts: Iterable[Any],
+        bos: bool = False,
+        stride: int | None = None,
+        *,
+        prompt: Prompt | None = None,
+        window: int | None = None,
+        edits: AnyEdits = None,
+        parts: str | None = None,
+    ) -> Iterator[Score]:
+        """`score_batch`, lazily. With parts="tokens" or "words", a long text comes as several scores, cut there."""
         self._require_language_model("score")
-        texts = _several(texts, "score_batch", "score")
-        return list(self.scorer.score([[self.encode(text)] for text in texts], bos, stride))
+        texts = map(_not_chat, _several(texts, "score_each", "score"))
+        return self.scorer.score(texts, bos, stride, window, self._worded(prompt), self._list_edits(edits), parts)
+
+    def rate(self, pairs: Iterable[tuple[Prompt, Text]], edits: AnyEdits = None) -> Iterator[Rating]:
+        """The log-probability of each (context, continuation), lazily. Neighbours read a common context once."""
+        self._require_language_model("score")
+        return self.scorer.rate(((self._worded(context), after) for context, after in pairs), self._list_edits(edits))
 
     # Looking inside
 
@@ -278,9 +310,16 @@ class Model:
         return streams
 
     def _check_edits(self, edits: AnyEdits, length: int, dropped: int, new_tokens: int = 0) -> Edits:
+        return Edits.check(self._list_edits(edits), self.config, length, new_tokens, dropped)
+
+    def _list_edits(self, edits: AnyEdits) -> list[Edit]:
         if (edits := list_edits(edits)) and hasattr(self.checkpoint, "require_stock"):
             self.checkpoint.require_stock("an edit")
-        return Edits.check(edits, self.config, length, new_tokens, dropped)
+        return edits
+
+    def _worded(self, prompt: Any) -> Any:
+        """Messages as ids. A string stays one, so that it can be tokenised together with what follows."""
+        return self.encode(prompt) if is_chat(prompt) else prompt
 
     def _tracer(self) -> "inspection.Tracer":
         return inspection.Tracer(self.checkpoint, self.scheduler, self.window)
@@ -295,6 +334,12 @@ def _several(prompts: Any, call: str, for_one: str) -> Iterable[Any]:
     if isinstance(prompts, str | bytes | dict) or is_chat(prompts) or not isinstance(prompts, Iterable):
         raise GlassGPTError(f"{call} takes a list of texts; for one, use {for_one}")
     return prompts
+
+
+def _not_chat(text: Any) -> Any:
+    if is_chat(text):
+        raise GlassGPTError("messages cannot be scored whole; give them as `prompt`, and the reply as the text")
+    return text
 
 
 def _warn_if_cut(dropped: int) -> None:

@@ -19,7 +19,8 @@ _ANCHOR = "\x01"  # merges with nothing, so it can stand in for the text before 
 
 # Byte-level BPE spells each byte as one visible character: itself where it is visible, else the next one from 256 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+_BYTE_OF = BYTE_OF  # until decoding has switched
 
 
 class Located(NamedTuple):
@@ -213,7 +214,7 @@ class Tokenizer:
         """Those that a byte-level vocabulary has no token for, as SmolLM2's has none for six control characters."""
         if not self.byte_level or getattr(self.inner.model, "unk_token", None):
             return set()
-        missing = {byte for character, byte in _BYTE_OF.items() if self.inner.token_to_id(character) is None}
+        missing = {byte for character, byte in BYTE_OF.items() if self.inner.token_to_id(character) is None}
         return missing - {0xC0, 0xC1, *range(0xF5, 0x100)}  # these are in no UTF-8 text
 
     @cached_property
@@ -290,8 +291,8 @@ class Tokenizer:
         if token in self._added:
             return self._added[token].encode()
         piece = self.inner.id_to_token(token) or ""
-        if self.byte_level and all(character in _BYTE_OF for character in piece):
-            return bytes(_BYTE_OF[character] for character in piece)
+        if self.byte_level and all(character in BYTE_OF for character in piece):
+            return bytes(BYTE_OF[character] for character in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         # Other decoders treat a text's first token specially, so see what a second copy adds.

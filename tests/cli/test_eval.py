@@ -25,7 +25,7 @@ def path(tmp_path):
 )
 def test_json_holds_what_python_gives(cli, tiny, tiny_folder, path, task, arguments, options):
     result = getattr(evaluation, task)(tiny, path, **options)
-    expected = dict(result.counts)
+    expected = result.counts | result.settings
     for name, (value, stderr) in result.metrics.items():
         expected |= {name: value, f"{name}_stderr": stderr}
     found = json.loads(cli("eval", task, path, "-m", tiny_folder, "--json", *arguments).out)

@@ -10,7 +10,7 @@ import pytest
 from support import random_module
 
 import glassgpt
-from glassgpt.cli.score_output import JsonWriter
+from glassgpt.cli.rows import JsonRows
 from glassgpt.tokenizer import Tokenizer
 
 SENTENCES = ["The café, at last.", "Long and winding. " * 8 + "End"]
@@ -138,7 +138,7 @@ def test_colored_text_is_the_text(score, by):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["-f", "in.csv", "-o", "./in.csv"], "in.csv is also the input"),
+        (["-f", "in.csv", "-o", "./in.csv"], "in.csv is also an input"),
         (["-f", "bad.jsonl", "-o", "out.csv"], "bad.jsonl, line 2: not valid JSON"),
         (["-f", "unseen.csv", "-o", "out.csv"], "unseen.csv, line 3: this model has never seen the character"),
         (["-f", "empty.csv", "-o", "out.csv"], "there are no texts in empty.csv"),
@@ -170,6 +170,6 @@ def test_rows_come_before_a_long_text_is_read_and_ctrl_c_leaves_no_file(score, t
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(JsonWriter, "row", interrupt)
+    monkeypatch.setattr(JsonRows, "write", interrupt)
     assert score("-f", "-", "-o", "a.jsonl", stdin=b"some more words\n" * 100_000).status == 130
     assert 0 < sys.stdin.buffer.tell() <= 200_000 and not list(tmp_path.iterdir())

@@ -12,6 +12,8 @@ from glassgpt import GlassGPTError, evaluation
 from glassgpt.evaluation.estimates import Mean
 from glassgpt.evaluation.questions import read_questions
 
+pytestmark = pytest.mark.filterwarnings("ignore:the model does not see")
+
 MODULE = random_module()
 WORDS = ["red", "a", "elephant", "went home", "I", "xyz", "is it", "no", "seventeen"]
 

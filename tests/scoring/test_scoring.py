@@ -1,5 +1,6 @@
 import math
 import re
+from functools import cache
 from itertools import count, islice, pairwise
 
 import numpy as np
@@ -7,12 +8,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from styles import STYLES, styled
 from support import character_tokenizer, random_module, tiny_model
 
 import glassgpt
 from glassgpt import GlassGPTError
 from glassgpt.checkpoint.reading import read_tokenizer
-from glassgpt.scoring.scorer import cut_windows
+from glassgpt.edits import Edit
+from glassgpt.scoring import scorer
+from glassgpt.scoring.windows import Windowing
+from glassgpt.text.inputs import Text
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
 TEXT = "  It's a naïve  日本語 test,\n\nunbelievably 😀 long.<|endoftext|>Next one \n"
@@ -28,6 +33,12 @@ def bpe():
     """A small random model with GPT-2's vocabulary, loaded and as a module."""
     module = random_module(vocab_size=50257)
     return glassgpt.load(module, tokenizer=read_tokenizer("gpt2")), module
+
+
+@cache
+def styled_model(style):
+    module = random_module(vocab_size=styled(style).size)
+    return glassgpt.load(module, tokenizer=styled(style)), module
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +104,8 @@ def test_a_uniform_models_perplexity_is_its_vocabulary_size(stride):
 def test_windows_cover_each_target_once_however_the_ids_arrive(sizes, context, stride):
     numbers, stride = count(), min(stride, context)
     pieces = [list(islice(numbers, size)) for size in sizes]
-    windows = list(cut_windows(pieces, context, stride))
-    assert windows == list(cut_windows([list(range(sum(sizes)))], context, stride))
+    windows = list(Windowing(context, stride).cut(pieces))
+    assert windows == list(Windowing(context, stride).cut([list(range(sum(sizes)))]))
     assert [target for window in windows for target in window.targets] == list(range(1, sum(sizes)))
     assert all(w.tokens == list(range(sum(sizes)))[i * stride :][: context + 1] for i, w in enumerate(windows))
     assert [window.last for window in windows] == [False] * (len(windows) - 1) + [True]
@@ -153,9 +164,11 @@ def test_corrected_words_are_a_distribution_and_plain_ones_are_not():
 
 
 @pytest.mark.parametrize("bos", [False, True])
-def test_parts_add_up_to_the_whole(bpe, bos):
-    lm, text = bpe[0], TEXT * 6 + "z7" * 100 + " end"
-    whole, parts = lm.score(text, bos=bos), list(lm.scorer.score([[lm.encode(text)]], bos, in_parts=True))
+@pytest.mark.parametrize("style", ["gpt2", "pythia", "qwen", "sentencepiece"])
+def test_parts_add_up_to_the_whole(monkeypatch, style, bos):
+    monkeypatch.setattr(scorer, "PART", 23)
+    lm, text = styled_model(style)[0], TEXT * 4 + "z7" * 100 + " end.\nOf it" * 50
+    whole, parts = lm.score(text, bos=bos), list(lm.score_each([text], bos, parts="words"))
     assert len(parts) > 3 and [part.last for part in parts] == [False] * (len(parts) - 1) + [True]
     assert np.concatenate([part.offsets for part in parts]).tolist() == whole.offsets.tolist()
     words = [word for part in parts for word in part.words]
@@ -165,22 +178,108 @@ def test_parts_add_up_to_the_whole(bpe, bos):
     assert np.isfinite(corrected[1:]).all()
 
 
-def test_an_endless_text_is_scored_as_it_comes(tiny):
-    piece, sent = tiny.encode("and on " * 10), count()
-    parts = tiny.scorer.score([(piece for _ in sent)], in_parts=True)
-    assert all(len(part.ids) <= 65 for part in islice(parts, 20)) and next(sent) < 20 + 8 * tiny.backend.slots
-    parts.close()
+@pytest.mark.parametrize(("unit", "parts"), [("and on ", "words"), ("没有空格的句子。", "tokens"), ("没有", "tokens")])
+def test_an_endless_text_is_scored_as_it_comes(monkeypatch, unit, parts):
+    monkeypatch.setattr(scorer, "PART", 100)
+    lm, sent = styled_model("qwen")[0], count()
+    found = lm.score_each([Text(unit * 100 for _ in sent)], parts=parts)
+    assert all(len(part.text) < 250 for part in islice(found, 5)) and next(sent) < 20 + 8 * lm.backend.slots
+    found.close()
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_every_tokenizer_is_measured_on_the_input(style):
+    lm, text = styled_model(style)[0], "The owl slept.\nA  cafe\u0301,\n\n    then 123 日本<|endoftext|>More"
+    score = lm.score(text, bos=True)
+    assert score.text == text and score.totals.bytes == len(text.encode())
+    matches = re.finditer(r"\S+", text.replace(END_OF_TEXT, " " * 13))
+    assert [(w.text, w.start, w.end) for w in score.words] == [(m[0], *m.span()) for m in matches]
+    assert sum(word.surprisal for word in score.words) == pytest.approx(score.totals.surprisal)
+    # Each word is rated as it would be if the text ended there.
+    assert score.words[1].surprisal_corrected == pytest.approx(
+        lm.score("The owl", bos=True).words[1].surprisal_corrected, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("stride", [3, 7, 8])
+def test_the_beginning_token_opens_every_window(stride):
+    (lm, module), text = styled_model("llama3"), "x y z 1 2 3 q r s t u v"
+    ids, step = lm.tokenizer.inner.encode(text).ids, min(stride, 7)
+    starts = [max(0, -(-(i - 8) // step) * step) for i in range(1, len(ids))]
+    expected = [plain_rows(module, ids[:1] + ids[1 + s : i])[-1, ids[i]] for i, s in enumerate(starts, 1)]
+    for bos in (False, True):
+        assert lm.score(text, bos, stride, window=8).logprobs == pytest.approx(expected, abs=1e-4)
+        for begun in (ids, "<s>" + text):  # never twice
+            assert lm.score(begun, bos, stride, window=8).logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    long = lm.tokenizer.inner.encode(text * 5).ids
+    (rating,) = lm.rate([(long, [5])])
+    assert rating.logprob == pytest.approx(plain_rows(module, long[:1] + long[-63:])[-1, 5], abs=1e-4)
+    assert rating.dropped == len(long) - 64
+
+
+def test_the_default_window_is_capped_and_reported():
+    assert Windowing.choose(32768) == (4096, 2048) and Windowing.choose(32768, 32768) == (32768, 16384)
+    score = tiny_model(load={"context": 10}).score("A text of over ten tokens")
+    assert (score.window, score.stride) == (10, 5)
+
+
+@pytest.mark.parametrize("style", ["gpt2", "metaspace", "sentencepiece"])
+@pytest.mark.parametrize("repeats", [1, 30])
+def test_a_text_after_a_prompt_is_the_end_of_the_two_together(style, repeats):
+    lm, prompt, text = styled_model(style)[0], " ".join(["She opened the"] * repeats), " door; the owl slept."
+    whole = lm.score(prompt + text)
+    for before in (prompt, lm.tokenizer.begin(lm.encode(prompt))):
+        score = lm.score(text, prompt=before)
+        assert (score.text, score.totals.bytes, score.ids) == (text, len(text), whole.ids[-len(score.ids) :])
+        assert score.logprobs == pytest.approx(whole.logprobs[-len(score.ids) :], abs=1e-4)
+        assert [(w.text, w.start) for w in score.words[:2]] == [("door;", 1), ("the", 7)]
+        expected = [word.surprisal_corrected for word in whole.words[-4:]]
+        assert [word.surprisal_corrected for word in score.words] == pytest.approx(expected, abs=1e-3)
+    assert lm.score(text, prompt="").logprobs == pytest.approx(lm.score(text, bos=True).logprobs, abs=1e-4)
+    assert lm.score("", prompt=prompt).ids == []
+
+
+def test_a_continuation_that_merges_into_its_context_is_not_free(gpt2):
+    merged, door, spaced = gpt2.rate(
+        [("She opened the", "ory"), ("She opened the", " door"), ("She opened the ", "door")]
+    )
+    assert door.logprob == spaced.logprob == pytest.approx(-1.0008, abs=1e-3) and merged.logprob < -8
+    assert gpt2.score("ory", prompt="She opened the").totals.logprob == pytest.approx(merged.logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize("position", [1, 6, -2])
+def test_an_edit_stays_with_its_token_as_the_window_slides(narrow, position):
+    (lm, module), ids, change = narrow, list(range(20, 31)), torch.linspace(-2, 2, 32)
+
+    def edited(start, stop):
+        added = torch.outer(torch.arange(start, stop) == position % len(ids), change)
+        with module.trf_blocks[1].register_forward_pre_hook(lambda _, given: (given[0] + added, *given[1:])):
+            return plain_rows(module, ids[start:stop])[-1, ids[stop]]
+
+    expected = [edited(start, i) for i, start in enumerate([0, 0, 0, 0, 2, 2, 4, 4, 6, 6], 1)]
+    edit = Edit("residual", 1, positions=position, add=change)
+    assert lm.score(ids, edits=[edit]).logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    assert lm.score(ids[3:], prompt=ids[:3], edits=edit).logprobs == pytest.approx(expected[2:], abs=1e-4)
+    assert lm.score(ids).logprobs[1:] != pytest.approx(expected, abs=1e-2)
+    (rating,) = lm.rate([(ids[:-1], ids[-1:])], Edit("residual", 1, positions=position % len(ids), add=change))
+    assert rating.logprob == pytest.approx(expected[-1], abs=1e-4)
+
+
+def test_an_end_token_that_is_a_word_stays_in_the_words():
+    inner = styled("gpt2").inner
+    lm = glassgpt.load(styled_model("gpt2")[1], tokenizer=Tokenizer(inner, inner.encode(" owl").ids))
+    assert [word.text for word in lm.score("The owl slept.", bos=True).words] == ["The", "owl", "slept."]
 
 
 def test_continuations(narrow):
     lm, module = narrow
-    long, empty, cut = lm.scorer.continuations([([1, 2], [3, 4, 5, 6, 7, 8]), ([], [9]), ([1, 2, 3, 4, 5, 6], [7, 8])])
+    long, empty, cut = lm.rate([([1, 2], [3, 4, 5, 6, 7, 8]), ([], [9]), ([1, 2, 3, 4, 5, 6], [7, 8])])
     assert long.logprob == pytest.approx(lm.score([2, 3, 4, 5, 6, 7, 8]).totals.logprob, abs=1e-4)
     assert empty.logprob == pytest.approx(plain_rows(module, [lm.tokenizer.start_id])[0, 9], abs=1e-4)
     assert cut.logprob == pytest.approx(plain_rows(module, [4, 5, 6, 7])[[2, 3], [7, 8]].sum(), abs=1e-4)
     best = lm.generate([1, 2], 2, temperature=0, ignore_eos=True).ids
     wrong = [best[0], (best[1] + 1) % 50]
-    assert [one.greedy for one in lm.scorer.continuations([([1, 2], best), ([1, 2], wrong)])] == [True, False]
+    assert [one.greedy for one in lm.rate([([1, 2], best), ([1, 2], wrong)])] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +287,11 @@ def test_continuations(narrow):
     [
         (lambda lm: lm.score("ab", stride=0), "stride must be a whole number from 1 to 64"),
         (lambda lm: lm.score("ab", stride=65), "stride must be"),
+        (lambda lm: lm.score("ab", window=65), "window must be"),
+        (lambda lm: lm.score("ab", window=8, stride=9), "would skip tokens"),
+        (lambda lm: lm.score([{"role": "user", "content": "a"}]), "give them as `prompt`"),
+        (lambda lm: lm.score("a", prompt=[10**6]), "a token id must be"),
+        (lambda lm: list(lm.rate([("a", "")])), "a choice is empty"),
         (lambda lm: lm.score([1, -1]), "a token id must be"),
         (lambda lm: lm.score([1, 2**63]), "a token id must be"),
         (lambda lm: lm.score("añb"), "never seen the character 'ñ'"),

@@ -33,7 +33,9 @@ def command(
     join: Annotated[
         list[str] | None, Option(help="Join the rows that agree in this field into one text. May be repeated.")
     ] = None,
-    separator: Annotated[str | None, Option(help="Put this between joined rows.  [default: spaces as in writing]")] = None,
+    separator: Annotated[
+        str | None, Option(help="Put this between joined rows.  [default: spaces as in writing]")
+    ] = None,
     alone: Annotated[bool, Option("--alone", help="Score rows of single words each by itself.")] = False,
     prompt: Annotated[str | None, Option(help="Read this before each text, without scoring it.")] = None,
     keep: Keep = None,

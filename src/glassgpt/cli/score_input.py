@@ -11,6 +11,7 @@ from glassgpt.errors import GlassGPTError, warn
 from glassgpt.scoring.joining import are_single_words, group_items, join_rows
 from glassgpt.text.inputs import TEXT_FIELDS, Reading, Text, can_reread, count_bytes, describe, read_texts
 from glassgpt.text.records import Record
+from glassgpt.text.tables import fold
 
 FIRST_ROWS = 1000  # that show whether a file has a word in each row
 WORD_FIELDS = ("word", "region", *TEXT_FIELDS)
@@ -48,7 +49,9 @@ class Input:
     def _items(self) -> Iterator[Item]:
         found = ((path, one) for path in self.paths for one in (self._joined if self.join else self._separate)(path))
         number = 0
-        for number, (path, item) in enumerate(found if self.paths else [("", self._plain(Text([self.argument or ""])))], 1):
+        for number, (path, item) in enumerate(
+            found if self.paths else [("", self._plain(Text([self.argument or ""])))], 1
+        ):
             yield replace(item, labels={"text_number": number, **({"file": path} if len(self.paths) > 1 else {})})
         if not number:
             raise GlassGPTError(f"there are no texts in {', '.join(map(describe, self.paths))}")
@@ -65,12 +68,15 @@ class Input:
                 problem = f"nearly every row of {describe(path)} is one word, which would be scored with no context"
                 raise GlassGPTError(f"{problem}; add --join with the field that names each word's text, or --alone")
         for text in chain(first, texts):
-            yield self._plain(replace(text, chunks=[text.string.removesuffix("\n")]) if self.echoed and not text.record else text)
+            yield self._plain(
+                replace(text, chunks=[text.string.removesuffix("\n")]) if self.echoed and not text.record else text
+            )
 
     def _joined(self, path: str) -> Iterator[Item]:
         if self.reading.lines:
             raise GlassGPTError("give --lines or --join, not both")
-        texts = read_texts(path, self.reading, WORD_FIELDS, used=[*self.keep, *self.join], needs_rows=True)
+        names = [name for name in WORD_FIELDS if name not in map(fold, self.join)]
+        texts = read_texts(path, self.reading, names, used=[*self.keep, *self.join], needs_rows=True)
         for members in group_items(_note_lookalikes(texts), self.join):
             records: list[Record] = [text.record for text in members if text.record]
             joined, spans = join_rows([text.string for text in members], self.separator)

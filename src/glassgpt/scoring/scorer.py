@@ -11,9 +11,9 @@ import numpy as np
 
 from glassgpt.backend import Logits, Mask, TargetScores
 from glassgpt.decoding.request import Request
-from glassgpt.decoding.sampling import Sampling
+from glassgpt.decoding.sampling import READ_ONLY
 from glassgpt.decoding.scheduler import Scheduler
-from glassgpt.edits import Edit, Edits, list_edits
+from glassgpt.edits import Edit, Edits
 from glassgpt.errors import GlassGPTError, check_choice
 from glassgpt.scoring.scores import BITS, Rating, Score
 from glassgpt.scoring.windows import Window, Windowing
@@ -25,7 +25,6 @@ from glassgpt.tokenizer import Located, Tokenizer, check_ids
 Prompt = str | Sequence[int]
 
 PART = 1 << 12  # characters in a part of a text: about a second's work
-READ_ONLY = Sampling(max_tokens=0)
 UNSCORED = TargetScores(np.array([np.nan]), np.array([0]), np.array([np.nan]), np.array([np.nan]))
 NO_SCORES = TargetScores._make(column[:0] for column in UNSCORED)
 
@@ -74,23 +73,20 @@ class Scorer:
         stride: int | None = None,
         window: int | None = None,
         prompt: Prompt | None = None,
-        edits: Any = None,
+        edits: Sequence[Edit] = (),
         parts: str | None = None,
     ) -> Iterator[Score]:
         """One score for each text or, with `parts`, several, cut between "tokens" or between "words"."""
-        self._check_model()
         if parts is not None:
             check_choice("parts", parts, ("tokens", "words"))
         if not (prompt is None or isinstance(prompt, str)):
             prompt = self._ids(prompt)
-        windowing, edits = Windowing.choose(self.context, window, stride), list_edits(edits)
+        windowing = Windowing.choose(self.context, window, stride)
         jobs = (job for text in texts for job in self._text_jobs(text, bos, prompt, edits, parts, windowing))
         return self._scores(self._read(jobs, self._scoring_reader), windowing)
 
-    def rate(self, pairs: Iterable[tuple[Prompt, Prompt]], edits: Any = None) -> Iterator[Rating]:
+    def rate(self, pairs: Iterable[tuple[Prompt, Prompt]], edits: Sequence[Edit] = ()) -> Iterator[Rating]:
         """Rate what follows each context. An empty context is the start token, and a long one loses its front."""
-        self._check_model()
-        edits = list_edits(edits)
         jobs = (job for context, after in pairs for job in self._pair_jobs(context, after, edits))
         logprob, greedy, ids, dropped = 0.0, True, list[int](), 0
         for _, window, scores in self._read(jobs, self._rating_reader):
@@ -107,7 +103,7 @@ class Scorer:
         text: Prompt | Text,
         bos: bool,
         prompt: Prompt | None,
-        edits: list[Edit],
+        edits: Sequence[Edit],
         parts: str | None,
         windowing: Windowing,
     ) -> Iterator[tuple[Passage, Window]]:
@@ -130,7 +126,7 @@ class Scorer:
         kept = self.tokenizer.kept([*lead, *opening])
         return ((passage, window) for window in windowing.cut(sequence(), max(1, len(lead)), kept))
 
-    def _pair_jobs(self, context: Prompt, after: Prompt, edits: list[Edit]) -> Iterator[tuple[Passage, Window]]:
+    def _pair_jobs(self, context: Prompt, after: Prompt, edits: Sequence[Edit]) -> Iterator[tuple[Passage, Window]]:
         if isinstance(context, str) and isinstance(after, str):
             before, located = self.tokenizer.split_pair(context, after)
             ids = located.ids
@@ -170,7 +166,7 @@ class Scorer:
         """Score each window's targets. Neighbours share a step, and read a common prefix once."""
 
         def request(passage: Passage, window: Window) -> Request:
-            options: dict[str, Any] = {"reader": reader, "edits": passage.edits, "edits_offset": window.skipped}
+            options: dict[str, Any] = {"reader": reader, "edits": passage.edits, "dropped": window.skipped}
             return Request(window.tokens, READ_ONLY, self.tokenizer, score_from=window.score_from, **options)
 
         ahead, behind = tee(jobs)
@@ -201,10 +197,6 @@ class Scorer:
         if isinstance(given, str):
             given = list(chain.from_iterable(encode_pieces([given], self.tokenizer)))
         return check_ids(given, self.config.vocab_size)
-
-    def _check_model(self) -> None:
-        if self.config.labels:
-            raise GlassGPTError("this model is a classifier, which gives texts no probability; use classify")
 
 
 def _rows(scores: TargetScores, start: int, stop: int) -> TargetScores:

@@ -97,7 +97,8 @@ class Score:
     last: bool  # whether it is its text's last part
 
     def __repr__(self) -> str:
-        return f"Score(tokens={len(self.ids)}, perplexity={self.perplexity:.3f}, window={self.window}, stride={self.stride})"
+        windows = f"window={self.window}, stride={self.stride}"
+        return f"Score(tokens={len(self.ids)}, perplexity={self.perplexity:.3f}, {windows})"
 
     def _repr_html_(self) -> str:
         edges = [0, *self.located.offsets[:, 1].tolist()]

@@ -14,7 +14,9 @@ TRIES = 32
 _BETWEEN_WORDS = re.compile(r"(?<=\S)(?=\s)|(?<=\w)(?=[^\w\s])")
 
 
-def split_text(chunks: Iterable[str], tokenizer: Tokenizer, size: int = PIECE, escaped: bool = False, follows: bool = False) -> Iterator[str]:
+def split_text(
+    chunks: Iterable[str], tokenizer: Tokenizer, size: int = PIECE, escaped: bool = False, follows: bool = False
+) -> Iterator[str]:
     """Cut a text, given in any chunks, into pieces of about `size` characters that can be encoded apart.
 
     Each piece after the first must be encoded with `follows=True`. No rule suits every tokenizer, so each cut is tried.
@@ -39,7 +41,9 @@ def encode_pieces(chunks: Iterable[str], tokenizer: Tokenizer, escaped: bool = F
         yield tokenizer.encode(piece, number > 0, escaped)
 
 
-def locate_pieces(chunks: Iterable[str], tokenizer: Tokenizer, size: int = PIECE, follows: bool = False) -> Iterator[Located]:
+def locate_pieces(
+    chunks: Iterable[str], tokenizer: Tokenizer, size: int = PIECE, follows: bool = False
+) -> Iterator[Located]:
     """The same, with each token's place in its piece."""
     for number, piece in enumerate(split_text(map(check_unicode, chunks), tokenizer, size, follows=follows)):
         yield tokenizer.locate(piece, follows or number > 0)
