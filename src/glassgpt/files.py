@@ -148,29 +148,35 @@ def scratch(parent: Path) -> Iterator[Path]:
 
     It exists only while its maker holds a lock, which the system drops when a process dies.
     """
-    for folder in parent.glob(SCRATCH.format("?" * 8)):
-        with suppress(OSError), _owning(folder):
+    for litter in parent.glob(SCRATCH.format("?" * 8) + "*"):
+        with suppress(OSError), _owning(parent / litter.name.removesuffix(".lock")):
             pass
-    folder = parent / SCRATCH.format(uuid.uuid4().hex[:8])
     parent.stat()  # the lock would make a missing folder
-    with unwinding_on_signals(), _owning(folder):
-        folder.mkdir(mode=0o700)
-        yield folder
+    with unwinding_on_signals():
+        while True:  # another process may take the lock for litter just as it is made
+            with _owning(folder := parent / SCRATCH.format(uuid.uuid4().hex[:8])) as owned:
+                if owned:
+                    folder.mkdir(mode=0o700)
+                    yield folder
+                    return
 
 
 @contextmanager
-def _owning(folder: Path) -> Iterator[None]:
-    from filelock import FileLock
+def _owning(folder: Path) -> Iterator[bool]:
+    """Take a folder's lock if it is free. Both the folder and the lock are then removed when the block ends."""
+    from filelock import FileLock, Timeout
 
-    lock = FileLock(f"{folder}.lock")
-    lock.acquire(timeout=0)  # its Timeout is an OSError
+    lock = FileLock(path := Path(f"{folder}.lock"))
+    with suppress(Timeout):
+        lock.acquire(timeout=0)
     try:
-        yield
+        yield lock.is_locked and path.exists()
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
+        if lock.is_locked:
+            shutil.rmtree(folder, ignore_errors=True)
+            for step in (path.unlink, lock.release, path.unlink):  # Windows cannot delete it until it is released
+                with suppress(OSError):
+                    step()
 
 
 @contextmanager

@@ -18,13 +18,13 @@ def open_checkpoint(
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = read_tokenizer(tokenizer)
     if source == "untrained":
-        from glassgpt.nn.model import untrained
+        from glassgpt.nn import GPTModel
 
-        source = untrained()
+        source = GPTModel.from_pretrained(source)
     if isinstance(source, str | os.PathLike):
         return read_checkpoint(source, tokenizer, heads)
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        from glassgpt.nn.weights import to_checkpoint
+        from glassgpt.nn.weights import stock_checkpoint
 
-        return to_checkpoint(source, tokenizer)
+        return stock_checkpoint(source, tokenizer)
     raise GlassGPTError(f"a model is a name, a path or a glassgpt.nn model, not {type(source).__name__}")

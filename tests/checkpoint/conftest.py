@@ -4,6 +4,7 @@ import torch
 from support import ALPHABET
 
 from glassgpt.nn import GPTModel
+from glassgpt.sources import open_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +13,7 @@ def same_logits():
 
     @torch.no_grad()
     def check(source, reference, **options):
-        model = GPTModel.from_pretrained(source, **options)
+        model = GPTModel.from_checkpoint(open_checkpoint(source, **options))
         ids = torch.arange(min(7, model.cfg.context_length))[None] * 5 % model.cfg.vocab_size
         expected = reference(ids)
         expected = getattr(expected, "logits", expected)[..., : model.cfg.vocab_size]

@@ -118,10 +118,10 @@ def test_end_of_text_ids(given, expected, their_model, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ({"model_type": "llama"}, "model_type is 'llama'"),
+        ({"model_type": "mistral"}, "model_type is 'mistral'"),
         ({"add_cross_attention": True}, "add_cross_attention"),
-        ({"activation_function": "silu"}, "activation_function .* not 'silu'"),
-        ({"glassgpt": {"format_version": 2}}, "format version 2.*upgrade"),
+        ({"activation_function": "mish"}, "activation_function .* not 'mish'"),
+        ({"glassgpt": {"format_version": 3}}, "format version 3.*upgrade"),
         ({"glassgpt": {"template": 1}}, "template"),
         ({"tie_word_embeddings": False}, "lacks tensor lm_head.weight"),
         ({"n_layer": 1}, r"no place for: 'h\.1\."),
@@ -181,11 +181,12 @@ def test_a_model_of_ids_is_not_given_gpt2s_tokenizer(tmp_path):
     assert isinstance(checkpoint.tokenizer, NoTokenizer)
 
 
-def test_rows_beyond_the_tokenizer_are_dropped(their_model, same_logits, tmp_path):
+def test_rows_beyond_the_tokenizer_keep_their_probability_and_spell_nothing(their_model, same_logits, tmp_path):
     model = their_model(vocab_size=128, tie_word_embeddings=False)
     model.save_pretrained(tmp_path)
     Tokenizer.from_characters("abcdefghij").inner.save(str(tmp_path / "tokenizer.json"))
-    assert same_logits(tmp_path, model).vocab_size == 10
+    assert same_logits(tmp_path, model).vocab_size == 128
+    assert open_checkpoint(tmp_path).tokenizer.decode([0, 127, 1]) == "ab"
 
 
 def test_an_end_of_text_token_without_a_row_is_not_used(their_model, tmp_path):

@@ -99,13 +99,13 @@ def test_gguf(config, their_model, same_logits, tmp_path):
 @pytest.mark.parametrize(
     ("config", "reason", "writers"),
     [
-        ({"activation": "gelu_erf"}, "activation gelu_erf", [gguf, book]),
-        ({"head_bias": True}, "bias in the head", [gguf, book]),
-        ({"head_dim": 5}, "do not add up", [gguf, book]),
-        ({"scale_attention": False}, "not scaled", [gguf, book]),
-        ({"scale_by_layer": True}, "not scaled", [gguf, book]),
-        ({"hidden_dim": 5}, "feed-forward width", [book]),
-        ({"norm_eps": 0.1}, "epsilon", [book]),
+        ({"activation": "gelu_erf"}, "activation='gelu_erf'", [gguf, book]),
+        ({"head_bias": True}, "head_bias", [gguf, book]),
+        ({"head_dim": 5}, "head_dim=5", [gguf, book]),
+        ({"scale_attention": False}, "scale_attention", [gguf, book]),
+        ({"scale_by_layer": True}, "scale_by_layer", [gguf, book]),
+        ({"hidden_dim": 5}, "hidden_dim", [book]),
+        ({"norm_eps": 0.1}, "norm_eps", [book]),
         ({"context_length": 20_000}, "context over 16,384", [book]),
     ],
 )

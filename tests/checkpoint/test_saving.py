@@ -106,7 +106,7 @@ def test_the_old_models_files_go_and_others_stay(their_model, tmp_path):
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "README.md").stat().st_mode
 
 
-@pytest.mark.parametrize("text", ['{"port": 80}', "// settings", '{"model_type": "llama"}'])
+@pytest.mark.parametrize("text", ['{"port": 80}', "// settings", '{"model_type": "bert"}'])
 def test_somebody_elses_config_is_not_replaced(text, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(GlassGPTError, match=r"config\.json"):

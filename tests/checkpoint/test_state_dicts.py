@@ -93,7 +93,7 @@ def test_nanogpts_character_model(bias, their_model, same_logits, saved, tmp_pat
     config = same_logits(path, model)
     assert (config.activation, config.norm_bias, config.tie_weights) == ("gelu_erf", bias, True)
     assert open_checkpoint(tmp_path, tokenizer=tmp_path / "meta.pkl").tokenizer.encode("baé") == [1, 0, 69]
-    with pytest.raises(GlassGPTError, match="--tokenizer"):
+    with pytest.raises(GlassGPTError, match="`tokenizer`"):
         open_checkpoint(path).tokenizer.encode("ba")
 
 
@@ -142,7 +142,7 @@ def test_heads_are_assumed_for_gpt2s_widths_only(saved):
     wide = dict(random_module(emb_dim=768, n_layers=1, hidden_dim=1).state_dict())  # a plain dict records no config
     assert open_checkpoint(saved(wide)).config.n_heads == 12
     path = saved(dict(random_module(emb_dim=128).state_dict()))
-    for heads, reason in ((None, "give it with --heads"), (3, "check --heads"), (0, "heads must be")):
+    for heads, reason in ((None, "give it with `heads`"), (3, "check `heads`"), (0, "heads must be")):
         with pytest.raises(GlassGPTError, match=reason):
             open_checkpoint(path, heads=heads)
 

@@ -1,51 +1,72 @@
 """State dicts of glassgpt.nn, and of the models in Sebastian Raschka's Build a Large Language Model (From Scratch)."""
 
 from collections import OrderedDict
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
-from glassgpt.checkpoint import Checkpoint, check_expressible, saving, state_dict
-from glassgpt.checkpoint.naming import TORCH_NORMS, Naming, with_biases
+from glassgpt.checkpoint import state_dict
+from glassgpt.checkpoint.holding import BIAS_FLAGS, check_expressible, keeping, obstacles
+from glassgpt.checkpoint.model import Checkpoint
+from glassgpt.checkpoint.naming import HEAD, OWN, Naming
 from glassgpt.checkpoint.weight_files import WeightFile
-from glassgpt.config import GPT_CONFIG_124M, ModelConfig
-from glassgpt.errors import require
-from glassgpt.files import PathLike, atomic
+from glassgpt.config import GPT_CONFIG_124M, TOKEN_TABLE, ModelConfig, in_block
+from glassgpt.errors import GlassGPTError, require, warn
+from glassgpt.files import PathLike, atomic, check_replaceable, saving
 from glassgpt.tokenizer import Tokenizer
 
-OWN = Naming({})
-BOOK = Naming({"attn": "att"})
-FAST = Naming({"attn": "att", "W_query": "qkv", "W_key": "qkv", "W_value": "qkv", "out_proj": "proj", **TORCH_NORMS})
-# What no shape tells. glassgpt keeps it in a state dict's _metadata, which load_state_dict passes over.
-RECORDED = ("n_heads", "drop_rate", "activation", "norm_eps", "scale_attention", "scale_by_layer")
+QKV = ("W_query", "W_key", "W_value")
+BOOK = replace(OWN, block={f"attn.{layer}": f"att.{layer}" for layer in (*QKV, "out_proj")})
+FAST = Naming(block={f"attn.{layer}": "att.qkv" for layer in QKV} | {"attn.out_proj": "att.proj"})
+STORED = keeping("qkv_bias", "tie_weights", out_bias=True)  # what the book's GPTModel can be
+# What the tensors themselves tell. glassgpt keeps the rest in a state dict's _metadata, which load_state_dict skips.
+EVIDENT = ("vocab_size", "emb_dim", "n_layers", "head_dim", "hidden_dim", "head_bias", "tie_weights", *BIAS_FLAGS)
 MAX_CONTEXT = 2**14  # the book's class stores a mask of context × context floats
 
 
 def read(weights: WeightFile, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:
-    parts = {part for name in weights.tensors for part in name.split(".")}
+    path, parts = weights.files[0], {part for name in weights.tensors for part in name.split(".")}
+    if difference := weights.settings.get("difference"):
+        raise GlassGPTError(
+            f"{path} holds the weights of a changed model ({difference!s:.200}); "
+            "build that module in Python, call its load_state_dict, and pass it to glassgpt.load"
+        )
+    if {"lora", "linear"} <= parts:
+        raise GlassGPTError(
+            f"{path} holds the book's LoRA layers, whose alpha it does not record; "
+            "build that module in Python, call its load_state_dict, and pass it to glassgpt.load"
+        )
+    recorded = {field.name for field in fields(ModelConfig)} - {*EVIDENT}
+    if weights.settings.get("positions") != "rotary":
+        recorded.remove("context_length")
+    known = {name: weights.settings[name] for name in recorded if weights.settings.get(name, ()) != ()}
     naming = FAST if "qkv" in parts else BOOK if "att" in parts else OWN
-    known = {name: weights.settings[name] for name in RECORDED if name in weights.settings}
-    return state_dict.read(weights, naming, tokenizer, heads, **known)
+    checkpoint = state_dict.read(weights, naming, tokenizer, heads, **known)
+    if checkpoint.config.labels and "labels" not in known:
+        warn(
+            f"{path} is a classifier that does not record its labels, which are numbered from 0. If it learned from "
+            "padded texts, as in the book, classify with `pad_to` at that length (the book's is 120)"
+        )
+    return checkpoint
 
 
 def write(checkpoint: Checkpoint, path: PathLike) -> None:
     """Write a state dict that the book's GPTModel(book_config(config)) loads strictly."""
+    checkpoint.require_stock("a .pth export")
     config = checkpoint.config
-    obstacles = {
-        "a feed-forward width other than 4 × emb_dim": config.hidden_dim != 4 * config.emb_dim,
-        f"a norm epsilon of {config.norm_eps}": config.norm_eps != 1e-5,
-        f"a context over {MAX_CONTEXT:,} tokens": config.context_length > MAX_CONTEXT,
-    }
-    check_expressible(config, "the book's GPTModel", obstacles)
+    too_long = [f"a context over {MAX_CONTEXT:,} tokens"] if config.context_length > MAX_CONTEXT else []
+    check_expressible("the book's GPTModel", obstacles(config, STORED) + too_long)
+    check_replaceable(path, checkpoint.files, weights=True)
     require("torch", "torch", "writing a .pth file")
     import torch
 
-    tensors = BOOK.write(checkpoint, with_biases(config, ("out_bias", "ff_bias", "norm_bias")))
-    state: Any = OrderedDict((name, torch.from_numpy(np.require(t.read(), None, "W"))) for name, t in tensors.items())
-    state.setdefault("out_head.weight", state["tok_emb.weight"])
+    tensors = BOOK.write(checkpoint.tensors, STORED(config))
+    state: Any = OrderedDict((name, torch.from_numpy(np.require(t.read(), None, "CW"))) for name, t in tensors.items())
+    state.setdefault(HEAD, state[TOKEN_TABLE])
     mask = torch.ones(config.context_length, config.context_length).triu_(1)
-    state.update((f"trf_blocks.{layer}.att.mask", mask) for layer in range(config.n_layers))
-    state._metadata = {"glassgpt": {"n_heads": config.n_heads, "drop_rate": float(config.drop_rate)}}
+    state.update((in_block(layer, "att.mask"), mask) for layer in range(config.n_layers))
+    state._metadata = {"glassgpt": {"n_heads": config.n_heads, "drop_rate": config.drop_rate}}
     with saving(path) as path, atomic(path) as temporary, temporary.open("wb") as file:
         try:
             torch.save(state, file)

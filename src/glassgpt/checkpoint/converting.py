@@ -1,14 +1,17 @@
 """Writing a checkpoint in the format that the user names."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from glassgpt.checkpoint import Checkpoint, Tensor, book, gguf, hf, hf_folder
+from glassgpt.checkpoint import book, gguf, hf, hf_folder
+from glassgpt.checkpoint.model import Checkpoint
+from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.errors import GlassGPTError, check_choice
+from glassgpt.files import check_replaceable, model_files
 from glassgpt.progress import progress
 
 FORMATS = ("hf", "gguf", "pth")
@@ -19,26 +22,29 @@ def choose_format(out: Path, to: str | None, dtype: str) -> str:
     """Check the options, before any time is spent on the model."""
     implied = SUFFIXES.get(out.suffix.lower())
     to = to or implied or "hf"
-    check_choice("--to", to, FORMATS)
-    check_choice("--dtype", dtype, gguf.DTYPES)
+    check_choice("to", to, FORMATS)
+    check_choice("dtype", dtype, gguf.DTYPES)
     if implied not in (None, to):
-        raise GlassGPTError(f"{out} is named like a {implied} file, but --to is {to}; change one of them")
+        raise GlassGPTError(f"{out} is named like a {implied} file, but `to` is {to}; change one of them")
     if dtype != "f32" and to != "gguf":
-        raise GlassGPTError(f"--dtype {dtype} is for --to gguf only")
+        raise GlassGPTError(f"`dtype={dtype!r}` is for `to='gguf'` only")
     if out.exists() and not (out.is_dir() if to == "hf" else out.is_file()):
         needed = "folder" if to == "hf" else "file"
-        raise GlassGPTError(f"--to {to} writes a {needed}, and {out} is not one; choose another path")
+        raise GlassGPTError(f"`to={to!r}` writes a {needed}, and {out} is not one; choose another path")
     return to
 
 
-def check_spared(source: Path | None, out: Path, overwrite: bool) -> None:
-    """Refuse to write over the source, and over anything else unless asked to."""
-    if not (out.is_file() or hf_folder.has_model(out)):
-        return
-    if source and _files(source) & _files(out):
+def check_spared(sources: Iterable[Path], out: Path, overwrite: bool) -> None:
+    """Refuse to write over the files or folders that are read, and over anything else unless asked to."""
+    read = [file for source in sources for file in _files(source)]
+    if any(file.samefile(source) for file in _files(out) for source in read):
         raise GlassGPTError(f"writing {out} would replace the source; choose another path")
-    if not overwrite:
-        raise GlassGPTError(f"{out} already exists; choose another path, or add --overwrite")
+    if out.is_dir():
+        hf_folder.check_replaceable(out)
+    else:
+        check_replaceable(out, weights=True)
+    if _files(out) and not overwrite:
+        raise GlassGPTError(f"{out} already exists; choose another path, or add `overwrite=True`")
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, to: str, dtype: str = "f32") -> None:
@@ -55,9 +61,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, to: str, dtype: str = "f
             hf.write(checkpoint, out)
 
 
-def _files(path: Path) -> set[Path]:
-    names = hf_folder.model_files(path)
-    return {(path / name).resolve() for name in names} | {path.resolve()}
+def _files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else model_files(hf_folder.current(path))
 
 
 def _reporting(tensor: Tensor, advance: Callable[[float], None]) -> Tensor:
@@ -65,4 +70,4 @@ def _reporting(tensor: Tensor, advance: Callable[[float], None]) -> Tensor:
         advance(math.prod(tensor.shape))
         return tensor.read()
 
-    return Tensor(tensor.shape, read)
+    return Tensor(tensor.shape, read, tensor.dtype)

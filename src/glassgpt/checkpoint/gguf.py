@@ -1,68 +1,115 @@
 """GGUF, for llama.cpp and the programs built on it."""
 
-import json
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from glassgpt.checkpoint import Checkpoint, Tensor, check_expressible, saving
-from glassgpt.checkpoint.naming import TORCH_NORMS, Naming, with_biases
+from glassgpt.checkpoint.gguf_tokenizer import add_tokenizer
+from glassgpt.checkpoint.holding import BIAS_FLAGS, check_expressible, keeping, nearest, obstacles
+from glassgpt.checkpoint.model import Checkpoint
+from glassgpt.checkpoint.naming import HEAD, Naming
+from glassgpt.checkpoint.tensor import Tensor
+from glassgpt.config import POSITION_TABLE, TOKEN_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError, check_choice, require
-from glassgpt.files import PathLike, atomic
-from glassgpt.tokenizer import END_OF_TEXT, NoTokenizer
+from glassgpt.files import PathLike, atomic, check_replaceable, saving
+from glassgpt.rotary import rotary_frequencies
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
 DTYPES = ("f32", "f16")
 MAX_LAYERS = 512  # llama.cpp's own limit
-NAMING = Naming(
-    {
-        "tok_emb": "token_embd",
-        "pos_emb": "position_embd",
-        "trf_blocks": "blk",
+QKV = {"attn.W_query": "attn_q", "attn.W_key": "attn_k", "attn.W_value": "attn_v"}
+APART = Naming(
+    outer={"tok_emb": "token_embd", "pos_emb": "position_embd", "final_norm": "output_norm", "out_head": "output"},
+    blocks="blk",
+    block={
         "norm1": "attn_norm",
-        "attn.W_query": "attn_qkv",
-        "attn.W_key": "attn_qkv",
-        "attn.W_value": "attn_qkv",
+        **QKV,
+        "attn.q_norm": "attn_q_norm",
+        "attn.k_norm": "attn_k_norm",
         "attn.out_proj": "attn_output",
         "norm2": "ffn_norm",
         "ff.layers.0": "ffn_up",
         "ff.layers.2": "ffn_down",
-        "final_norm": "output_norm",
-        "out_head": "output",
-        **TORCH_NORMS,
-    }
+        "ff.gate": "ffn_gate",
+        "ff.up": "ffn_up",
+        "ff.down": "ffn_down",
+    },
 )
-IDLE_MERGE = "ÿ ÿ"  # llama.cpp insists on a merge, and this one joins two bytes that UTF-8 never holds
+FUSED = replace(APART, block=APART.block | dict.fromkeys(QKV, "attn_qkv"))
+
+
+def _neighbours(heads: int, config: ModelConfig) -> np.ndarray:
+    """llama.cpp's Llama rotates channel 2i with 2i + 1, where ours rotates i with i + head_dim / 2."""
+    return np.arange(heads * config.head_dim).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+PAIRED = replace(
+    APART,
+    row_orders={
+        "attn_q": lambda config: _neighbours(config.n_heads, config),
+        "attn_k": lambda config: _neighbours(config.n_kv_heads, config),
+    },
+)
+
+
+class Architecture(NamedTuple):
+    name: str
+    naming: Naming
+    stored: Callable[[ModelConfig], ModelConfig]  # the model that llama.cpp runs, as it has most switches built in
+
+
+def _rotary(*names: str, **fixed: Any) -> Callable[[ModelConfig], ModelConfig]:
+    """Every rotary architecture has linear scaling."""
+    stored = keeping(*COMMON, "rotary_base", *names, positions="rotary", **fixed)
+
+    def scaled(config: ModelConfig) -> ModelConfig:
+        if config.rotary_scaling != "linear":
+            return stored(config)
+        return replace(stored(config), rotary_scaling="linear", rotary_factor=config.rotary_factor)
+
+    return scaled
+
+
+COMMON = ("hidden_dim", "norm_eps", "tie_weights")
+ALL_BIASES = dict.fromkeys(BIAS_FLAGS, True)
+LLAMA_BLOCK = {"norm": "rms", "gated": True, "activation": "silu"}
+SCALING = ("rotary_scaling", "rotary_factor", "rotary_context", "rotary_low", "rotary_high")
+ARCHITECTURES = (
+    Architecture("gpt2", FUSED, keeping(*COMMON, **ALL_BIASES)),
+    Architecture("qwen2", APART, _rotary("n_kv_heads", **LLAMA_BLOCK, qkv_bias=True, ff_bias=False)),
+    Architecture("llama", PAIRED, _rotary("n_kv_heads", "head_dim", *BIAS_FLAGS, *SCALING, **LLAMA_BLOCK)),
+    Architecture(
+        "qwen3", APART, _rotary("n_kv_heads", "head_dim", "qkv_bias", **LLAMA_BLOCK, qk_norm=True, ff_bias=False)
+    ),
+    Architecture("gptneox", FUSED, _rotary("rotary_share", "parallel_residual", **ALL_BIASES)),
+)
 
 
 def write(checkpoint: Checkpoint, path: PathLike, dtype: str = "f32") -> None:
     """Write the model one tensor at a time. With "f16" the matrices are halved; norms and biases never are."""
     check_choice("dtype", dtype, DTYPES)
-    deep = {f"more than {MAX_LAYERS} layers": checkpoint.config.n_layers > MAX_LAYERS}
-    check_expressible(checkpoint.config, "llama.cpp's GPT-2", deep)
+    checkpoint.require_stock("a GGUF export")
+    config = checkpoint.config
+    architecture = nearest(config, ARCHITECTURES)
+    too_deep = [f"more than {MAX_LAYERS} layers"] if config.n_layers > MAX_LAYERS else []
+    check_expressible(f"llama.cpp's {architecture.name}", obstacles(config, architecture.stored) + too_deep)
+    check_replaceable(path, checkpoint.files, weights=True)
     require("gguf", "gguf", "writing GGUF")
     from gguf import GGUFWriter, LlamaFileType
 
-    with saving(path) as path, atomic(path) as temporary, closing(GGUFWriter(temporary, "gpt2")) as writer:
-        checkpoint = _with_rows(checkpoint, _add_tokenizer(writer, checkpoint))
-        config = checkpoint.config
+    with saving(path) as path, atomic(path) as temporary, closing(GGUFWriter(temporary, architecture.name)) as writer:
+        checkpoint = _with_rows(checkpoint, add_tokenizer(writer, checkpoint))
         writer.add_file_type(LlamaFileType.MOSTLY_F16 if dtype == "f16" else LlamaFileType.ALL_F32)
-        writer.add_vocab_size(config.vocab_size)
-        writer.add_context_length(config.context_length)
-        writer.add_embedding_length(config.emb_dim)
-        writer.add_feed_forward_length(config.hidden_dim)
-        writer.add_block_count(config.n_layers)
-        writer.add_head_count(config.n_heads)
-        writer.add_layer_norm_eps(config.norm_eps)
-
-        tensors, types = NAMING.write(checkpoint, with_biases(config)), {}
+        _add_config(writer, checkpoint.config, architecture)
+        tensors, types = _tensors(checkpoint, architecture), {}
         for name, tensor in tensors.items():
-            halved = dtype == "f16" and len(tensor.shape) == 2 and name != "position_embd.weight"
+            halved = dtype == "f16" and len(tensor.shape) == 2 and name != APART.name(POSITION_TABLE)
             types[name] = kind = np.dtype(np.float16 if halved else np.float32)
             writer.add_tensor_info(name, tensor.shape, kind, kind.itemsize * math.prod(tensor.shape))
         writer.write_header_to_file()
@@ -71,53 +118,43 @@ def write(checkpoint: Checkpoint, path: PathLike, dtype: str = "f32") -> None:
         for name, tensor in tensors.items():
             try:
                 with np.errstate(over="raise"):
-                    writer.write_tensor_data(tensor.read().astype(types[name], copy=False))
+                    writer.write_tensor_data(np.ascontiguousarray(tensor.read(), types[name]))
             except FloatingPointError:
-                raise GlassGPTError(f"tensor {name} has values too large for f16; use --dtype f32") from None
+                raise GlassGPTError(f"tensor {name} has values too large for f16; use `dtype='f32'`") from None
 
 
-def _add_tokenizer(writer: "GGUFWriter", checkpoint: Checkpoint) -> int:
-    """Describe the tokenizer as byte-level BPE, and return the number of tokens."""
-    from gguf import TokenType
+def _add_config(writer: "GGUFWriter", config: ModelConfig, architecture: Architecture) -> None:
+    from gguf import RopeScalingType
 
-    tokenizer, size = checkpoint.tokenizer, checkpoint.config.vocab_size
-    if isinstance(tokenizer, NoTokenizer):
-        writer.add_tokenizer_model("none")
-        return size
-    spellings, merges = _byte_level(json.loads(tokenizer.inner.to_str()))
-    known = {i: (spelling, TokenType.NORMAL) for spelling, i in spellings.items()}
-    for i, added in tokenizer.inner.get_added_tokens_decoder().items():
-        known[i] = added.content, TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    tokens = [known.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
-    end = next(iter(tokenizer.eos_ids), size)
-    if end == size:  # without an end-of-text token, llama.cpp would take token 11 for one
-        tokens.append((END_OF_TEXT, TokenType.CONTROL))
-
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([spelling for spelling, _ in tokens])
-    writer.add_token_types([kind for _, kind in tokens])
-    writer.add_token_merges(merges or [IDLE_MERGE])
-    writer.add_bos_token_id(end)
-    writer.add_eos_token_id(end)
-    writer.add_add_bos_token(False)
-    return len(tokens)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.context_length)
+    writer.add_embedding_length(config.emb_dim)
+    writer.add_feed_forward_length(config.hidden_dim)
+    writer.add_block_count(config.n_layers)
+    writer.add_head_count(config.n_heads)
+    (writer.add_layer_norm_rms_eps if config.norm == "rms" else writer.add_layer_norm_eps)(config.norm_eps)
+    if config.positions == "rotary":
+        writer.add_head_count_kv(config.n_kv_heads)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
+        writer.add_rope_dimension_count(config.rotary_dim)
+        writer.add_rope_freq_base(config.rotary_base)
+    if config.rotary_scaling == "linear":
+        writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rotary_factor)
+    if architecture.name == "gptneox":
+        writer.add_parallel_residual(config.parallel_residual)
 
 
-def _byte_level(tokenizer: dict[str, Any]) -> tuple[dict[str, int], list[str]]:
-    """The vocabulary and merges that make GPT-2's pipeline act as this tokenizer.json does."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    model, split = tokenizer["model"], tokenizer["pre_tokenizer"]
-    options = ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
-    if model["type"] == "BPE" and not tokenizer["normalizer"] and not any(map(model.get, options)):
-        if split and split["type"] == "ByteLevel" and split["use_regex"] and not split["add_prefix_space"]:
-            return model["vocab"], [" ".join(pair) for pair in model["merges"]]
-        if not split and not model["merges"]:  # an alphabet: merges rebuild each character from its bytes
-            spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-            vocabulary = {spell(text)[0][0]: i for text, i in model["vocab"].items() if len(text) == 1}
-            return vocabulary, sorted({f"{text[:n]} {text[n]}" for text in vocabulary for n in range(1, len(text))})
-    raise GlassGPTError("llama.cpp's GPT-2 needs GPT-2's kind of tokenizer or a character one; use --to hf")
+def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Tensor]:
+    config = checkpoint.config
+    tensors = architecture.naming.write(checkpoint.tensors, architecture.stored(config))
+    if architecture.name == "gptneox":  # the one that cannot tie its head
+        tensors.setdefault(APART.name(HEAD), tensors[APART.name(TOKEN_TABLE)])
+    if config.rotary_scaling == "llama3":  # stored as how many times more slowly each pair turns
+        unscaled = replace(config, rotary_scaling="none", rotary_factor=1)
+        tensors["rope_freqs.weight"] = Tensor.of(rotary_frequencies(unscaled) / rotary_frequencies(config))
+    return tensors
 
 
 def _with_rows(checkpoint: Checkpoint, size: int) -> Checkpoint:
@@ -125,7 +162,7 @@ def _with_rows(checkpoint: Checkpoint, size: int) -> Checkpoint:
     if size == checkpoint.config.vocab_size:
         return checkpoint
     tensors = dict(checkpoint.tensors)
-    for name in tensors.keys() & {"tok_emb.weight", "out_head.weight"}:
+    for name in tensors.keys() & {TOKEN_TABLE, HEAD}:
         rows = checkpoint.array(name)
         tensors[name] = Tensor.of(np.vstack([rows, rows.mean(axis=0)]))
     return replace(checkpoint, config=replace(checkpoint.config, vocab_size=size), tensors=tensors)

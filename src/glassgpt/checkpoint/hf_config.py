@@ -1,107 +1,118 @@
-"""config.json: GPT-2's keys, and under "glassgpt" what they cannot say."""
+"""config.json: the keys of the model's family, and under "glassgpt" what they cannot say."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from glassgpt.checkpoint.families import FAMILIES, OWN_TYPE, Family
+from glassgpt.checkpoint.holding import BIAS_FLAGS, with_derived_sizes
+from glassgpt.checkpoint.text_files import read_object, read_optional_object
 from glassgpt.config import ModelConfig
-from glassgpt.errors import GlassGPTError, check_choice, check_int
-from glassgpt.text.reading import read_json_object
+from glassgpt.errors import GlassGPTError, check_int
 
-FILE = "config.json"
-FORMAT_VERSION = 1
-MODEL_TYPES = ("gpt2", "glassgpt")
-# Each field's key, and the value that transformers assumes without it.
-KEYS = {
-    "vocab_size": ("vocab_size", 50257),
-    "context_length": ("n_positions", 1024),
-    "emb_dim": ("n_embd", 768),
-    "n_heads": ("n_head", 12),
-    "n_layers": ("n_layer", 12),
-    "hidden_dim": ("n_inner", None),
-    "drop_rate": ("resid_pdrop", 0.1),
-    "tie_weights": ("tie_word_embeddings", True),
-    "norm_eps": ("layer_norm_epsilon", 1e-5),
-    "scale_attention": ("scale_attn_weights", True),
-    "scale_by_layer": ("scale_attn_by_inverse_layer_idx", False),
-}
-ALIASES = {
-    "max_position_embeddings": "n_positions",
-    "hidden_size": "n_embd",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-# The fields that have no key, with GPT-2's values.
-OWN_KEYS = {"head_dim": 0, "qkv_bias": True, "out_bias": True, "ff_bias": True, "norm_bias": True, "head_bias": False}
-# The first name of each is the one written.
-ACTIVATION_NAMES = {
-    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
-    "gelu_erf": ("gelu", "gelu_python"),
-    "relu": ("relu",),
-}
+FILE, GENERATION = "config.json", "generation_config.json"
+FORMAT_VERSION = 2
+MAX_LABELS = 2**20
 
 
 @dataclass(frozen=True)
 class Settings:
-    config: ModelConfig
+    family: Family
+    config: ModelConfig  # as the file has it, with any biases that were added as zeros
+    added_biases: tuple[str, ...]
     eos_ids: tuple[int, ...]
-    template: dict[str, str] | None
-    ids_only: bool  # saved without a tokenizer, so none may be assumed
+    template: dict[str, str] | None = None
+    ids_only: bool = False  # saved without a tokenizer, so none may be assumed
+    default_ends: tuple[int, ...] = ()  # those of eos_ids that may only be left over from transformers' defaults
 
 
 def read(folder: Path) -> Settings:
-    keys = read_json_object(folder / FILE)
+    keys, generation_ends = read_object(folder / FILE), read_generation_ends(folder)
     try:
-        return _parse(keys | {key: keys[alias] for alias, key in ALIASES.items() if alias in keys})
+        return _parse(keys, generation_ends)
     except GlassGPTError as error:
         raise GlassGPTError(f"{folder / FILE}: {error}") from None
 
 
-def to_keys(settings: Settings) -> dict[str, Any]:
-    config, eos_ids = settings.config, settings.eos_ids
-    misread = config.head_bias or config.attention_dim != config.emb_dim
-    own = {"format_version": FORMAT_VERSION, "template": settings.template, "ids_only": settings.ids_only}
-    return {
-        **({"model_type": "glassgpt"} if misread else {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}),
-        **{key: _plain(getattr(config, name), default) for name, (key, default) in KEYS.items()},
-        "n_ctx": config.context_length,  # llama.cpp's converter reads this one
-        "activation_function": ACTIVATION_NAMES[config.activation][0],
-        "embd_pdrop": float(config.drop_rate),
-        "attn_pdrop": float(config.drop_rate),
-        "bos_token_id": eos_ids[0] if eos_ids else None,
+def read_generation_ends(folder: Path) -> tuple[int, ...]:
+    return _ids(f"eos_token_id in {folder / GENERATION}", read_optional_object(folder / GENERATION).get("eos_token_id"))
+
+
+def to_text(settings: Settings, named_ids: dict[str, int]) -> str:
+    """`named_ids` holds the ids of bos_token and pad_token, if the tokenizer has them."""
+    family, config, eos_ids = settings.family, settings.config, settings.eos_ids
+    keys = {
+        "model_type": family.model_type,
+        "architectures": [family.classes[bool(config.labels)]],
+        **family.write(config),
+        "dtype": "float32",  # what transformers computes in, whatever the weights are stored in
+        "bos_token_id": named_ids.get("bos_token"),
         "eos_token_id": eos_ids[0] if len(eos_ids) == 1 else list(eos_ids) or None,
-        "glassgpt": own | {name: _plain(getattr(config, name), default) for name, default in OWN_KEYS.items()},
     }
+    if config.labels:
+        keys |= {
+            "id2label": dict(enumerate(config.labels)),
+            "label2id": {label: i for i, label in enumerate(config.labels)},
+            "problem_type": "single_label_classification",
+            "pad_token_id": named_ids.get("pad_token"),  # by which transformers finds each text's end in a batch
+        }
+    keys[OWN_TYPE] = {
+        "format_version": FORMAT_VERSION if family.model_type == OWN_TYPE else 1,  # version 2 changed only that type
+        "template": settings.template,
+        "ids_only": settings.ids_only,
+        **dict.fromkeys(settings.added_biases, False),
+    }
+    return json.dumps(keys, indent=2) + "\n"
 
 
-def _plain(value: Any, like: Any) -> Any:
-    """transformers checks types strictly, and a config may hold 1 for true or a NumPy float."""
-    return value if like is None else type(like)(value)
+def numbered_labels(count: int) -> tuple[str, ...]:
+    """What transformers calls labels that have no names."""
+    if count == 1:
+        raise GlassGPTError("it gives one score, as a reward or regression model does, and glassgpt runs classifiers")
+    return tuple(f"LABEL_{i}" for i in range(count))
 
 
-def _parse(keys: dict[str, Any]) -> Settings:
-    own = keys.get("glassgpt", {})
+def _parse(keys: dict[str, Any], generation_ends: tuple[int, ...]) -> Settings:
+    own = keys.get(OWN_TYPE, {})
     if not isinstance(own, dict):
-        raise GlassGPTError('"glassgpt" must be an object')
+        raise GlassGPTError(f'"{OWN_TYPE}" must be an object')
     if (version := check_int("format_version", own.get("format_version", 1), 1)) > FORMAT_VERSION:
         raise GlassGPTError(
-            f"it has format version {version}, and this release reads {FORMAT_VERSION}; upgrade glassgpt"
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade glassgpt"
         )
-    if (kind := keys.get("model_type", "gpt2")) not in MODEL_TYPES:
-        raise GlassGPTError(f"its model_type is {kind!r:.40}, and glassgpt runs GPT-2 models only")
-    if keys.get("add_cross_attention"):
-        raise GlassGPTError("add_cross_attention makes it half of an encoder-decoder model, which glassgpt cannot run")
+    if (kind := keys.get("model_type", "gpt2")) not in tuple(FAMILIES):
+        raise GlassGPTError(f"its model_type is {kind!r:.40}, and glassgpt runs {', '.join(FAMILIES)}")
+    if keys.get("quantization_config"):
+        raise GlassGPTError("its weights are quantised (quantization_config); use the model's 16- or 32-bit weights")
 
-    activations = {name: ours for ours, names in ACTIVATION_NAMES.items() for name in names}
-    activation = keys.get("activation_function", "gelu_new")
-    check_choice("activation_function", activation, tuple(activations))
-    fields: dict[str, Any] = {name: keys.get(key, default) for name, (key, default) in KEYS.items()}
-    fields |= {name: own.get(name, default) for name, default in OWN_KEYS.items()}
-    config = ModelConfig(**fields, activation=activations[activation])
+    # In version 1 our own type was GPT-2's with two more fields.
+    family = FAMILIES["gpt2" if (kind, version) == (OWN_TYPE, 1) else kind]
+    fields = family.read(keys) | {name: own[name] for name in ("head_dim", "head_bias") if name in own}
+    if "ForSequenceClassification" in str(keys.get("architectures")):
+        fields |= {"labels": _labels(keys), "tie_weights": False}
+    config = with_derived_sizes(ModelConfig(**fields))
 
-    ends = keys.get("eos_token_id", 50256)
-    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
     template = own.get("template")
     if template is not None and not (isinstance(template, dict) and all(isinstance(v, str) for v in template.values())):
         raise GlassGPTError("template must be an object of strings")
-    return Settings(config, tuple(check_int("eos_token_id", i, -1) for i in ends), template, bool(own.get("ids_only")))
+    ends = _ids("eos_token_id", keys.get("eos_token_id", family.default_end))
+    defaults = () if own else tuple(i for i in ends if i in (family.default_end, FAMILIES["gpt2"].default_end))
+    added = tuple(flag for flag in BIAS_FLAGS if not own.get(flag, True))
+    return Settings(family, config, added, generation_ends or ends, template, bool(own.get("ids_only")), defaults)
+
+
+def _ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(
+        check_int(name, i, -1) for i in (value if isinstance(value, list) else [] if value is None else [value])
+    )
+
+
+def _labels(keys: dict[str, Any]) -> tuple[Any, ...]:
+    if (problem := keys.get("problem_type")) not in (None, "single_label_classification"):
+        raise GlassGPTError(f"its problem_type is {problem!r:.40}, and glassgpt's classifiers choose one label")
+    names = keys.get("id2label") or {}
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
+        raise GlassGPTError("id2label must name each label from 0 up")
+    numbered = numbered_labels(len(names) or check_int("num_labels", keys.get("num_labels", 2), 1, MAX_LABELS))
+    return tuple(str(names.get(str(i), label)) for i, label in enumerate(numbered))

@@ -1,99 +1,174 @@
 """Finding models on the Hugging Face hub, or in its local cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from glassgpt.checkpoint import hf_config, hf_folder
-from glassgpt.checkpoint.tokenizer_files import MERGES, PIECES, VOCABULARY, WHOLE
-from glassgpt.errors import GlassGPTError
+from glassgpt.checkpoint import foreign, hf_config, hf_folder
+from glassgpt.checkpoint.hf_folder import ADAPTER, ADAPTER_WEIGHT_FILES, WEIGHT_FILES
+from glassgpt.checkpoint.tokenizer_files import ADDED, CHAT, MERGES, SETTINGS, SPECIAL, VOCABULARY, WHOLE
+from glassgpt.errors import GlassGPTError, require
 
 SHORT_NAMES = {
     **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
     "distilgpt2": "distilbert/distilgpt2",
 }
+# Small files that a model may or may not have. SETTINGS is asked for last, so once the cache knows of it, it has all.
+OPTIONAL = (ADAPTER, hf_config.GENERATION, CHAT, SPECIAL, ADDED, SETTINGS)
 
 
-def download(name: str, weights: bool = True, tokenizer: bool = True) -> Path:
-    """Return a folder with the model's files, using the network only for what the cache lacks."""
-    repository = SHORT_NAMES.get(name, name)
-    # Other programs cache "gpt2" under that name, without its owner.
-    for folder in map(_snapshot, (repository, name)):
-        if folder and not _lacking(folder, weights, tokenizer):
-            return folder
+@dataclass(frozen=True)
+class Cached:
+    """What the cache knows of one revision of a repository."""
 
-    from huggingface_hub import errors
+    repository: str
+    revision: str | None
 
-    try:
-        _fetch(repository, weights, tokenizer)
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise GlassGPTError(
-            f"{name} is neither a local path nor a hub model that you may read; check the name, or run hf auth login"
-        ) from None
-    except errors.LocalEntryNotFoundError:
-        lacking = ", ".join(_lacking(_snapshot(repository), weights, tokenizer))
-        raise GlassGPTError(
-            f"the hub is out of reach and the cache lacks {lacking} of {name}; "
-            "go online (and unset HF_HUB_OFFLINE), or name a local folder"
-        ) from None
-    except GlassGPTError:
-        raise
-    except Exception as error:  # HTTP, Xet and the disk each have their own
-        raise GlassGPTError(f"downloading {name} failed ({str(error)!r:.200}); try again") from None
-    folder = _snapshot(repository)
-    if (missing := _lacking(folder, weights, tokenizer)) or folder is None:
-        raise GlassGPTError(f"{name} on the hub lacks {', '.join(missing)}; name a GPT-2 model that has them")
-    return folder
+    def _find(self, file: str) -> object:
+        from huggingface_hub import try_to_load_from_cache
 
+        return try_to_load_from_cache(self.repository, file, revision=self.revision)
 
-def _snapshot(repository: str) -> Path | None:
-    """The cached folder of a repository's main branch.
+    def path(self, *files: str) -> Path | None:
+        """The first of the files that is there."""
+        return next((Path(found) for found in map(self._find, files) if isinstance(found, str)), None)
 
-    This follows the cache's documented layout, because the library's own look-up imports its whole HTTP stack.
-    """
-    from huggingface_hub import constants
+    def knows(self, file: str) -> bool:
+        """Whether the file is there, or the hub has said that it does not exist."""
+        return self._find(file) is not None
 
-    root = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    reference = root / "refs" / "main"
-    return root / "snapshots" / reference.read_text("ascii") if reference.is_file() else None
+    @property
+    def folder(self) -> Path | None:
+        path = self.path(hf_config.FILE, ADAPTER, WHOLE, VOCABULARY, SETTINGS)
+        return path and path.parent
 
+    def fetch(self, file: str) -> Path | None:
+        """Download a file unless it is there. Return None if the repository has none."""
+        from huggingface_hub import errors, hf_hub_download
 
-def _lacking(folder: Path | None, weights: bool, tokenizer: bool) -> list[str]:
-    """The files that would have to be fetched before the model can be opened."""
-
-    def has(file: str) -> bool:
-        return folder is not None and (folder / file).is_file()
-
-    def known_absent(file: str) -> bool:
-        return folder is not None and (folder.parent.parent / ".no_exist" / folder.name / file).is_file()
-
-    needed = []
-    if weights:
-        first = next(filter(has, hf_folder.WEIGHT_FILES), None)
-        needed += [hf_config.FILE, *(hf_folder.shards(folder / first) if folder and first else [hf_folder.WEIGHTS])]
-    if tokenizer and not has(WHOLE) and not (known_absent(WHOLE) and known_absent(VOCABULARY)):
-        needed += [VOCABULARY, MERGES] if has(VOCABULARY) or known_absent(WHOLE) else [WHOLE]
-    return [file for file in needed if not has(file)]
-
-
-def _fetch(repository: str, weights: bool, tokenizer: bool) -> None:
-    """Download one copy of the weights and one of the tokenizer: repositories often hold several of each."""
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(file: str) -> Path | None:
+        # A snapshot is named after its commit, and all files must come from the one that was begun.
+        revision = folder.name if (folder := self.folder) else self.revision
         try:
-            return Path(hf_hub_download(repository, file))
+            return Path(hf_hub_download(self.repository, file, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
 
-    if weights:
-        if (config := fetch(hf_config.FILE)) is None:
-            raise GlassGPTError(
-                f"{repository} on the hub has no {hf_config.FILE}; download its checkpoint and name that"
-            )
+    def lacking(self, weights: bool, tokenizer: bool) -> list[str]:
+        """The files that would have to be fetched before the model can be opened."""
+        needed = []
+        if weights and self.path(ADAPTER) and not self.path(*ADAPTER_WEIGHT_FILES):
+            needed += ADAPTER_WEIGHT_FILES[:1]
+        if weights and not (self.path(ADAPTER) and self.knows(hf_config.FILE) and not self.path(*WEIGHT_FILES)):
+            first = self.path(*WEIGHT_FILES)
+            needed += [hf_config.FILE, *(hf_folder.shards(first) if first else WEIGHT_FILES[:1])]
+        if tokenizer and not self.path(WHOLE):
+            if self.path(VOCABULARY):
+                needed += [MERGES]
+            elif not self.knows(WHOLE) or not self.knows(VOCABULARY):
+                needed += [VOCABULARY, MERGES] if self.knows(WHOLE) else [WHOLE]
+        return [file for file in needed if not self.path(file)]
+
+
+def download(source: str, weights: bool = True, tokenizer: bool = True) -> Path:
+    """Return a folder with the files of `name` or `name@revision`, using the network only for what the cache lacks."""
+    with _asking(source):
+        for cached in (copies := _copies(source)):
+            settled = source in SHORT_NAMES or cached.knows(SETTINGS)  # the short names need no optional file
+            if settled and cached.folder and not cached.lacking(weights, tokenizer):
+                return cached.folder
+        _fetch(copies[0], weights, tokenizer)
+        if lacking := copies[0].lacking(weights, tokenizer):
+            raise GlassGPTError(f"{source} on the hub lacks {', '.join(lacking)}; name a model that has them")
+    if lacking := copies[0].lacking(weights, tokenizer):
+        raise _out_of_reach(source, lacking)
+    if copies[0].folder is None:
+        raise GlassGPTError(f"{source} on the hub has no tokenizer; name a model that has one")
+    return copies[0].folder
+
+
+def download_config(source: str) -> Path | None:
+    """Return a folder with the repository's config.json, or None if it has none."""
+    with _asking(source):
+        copies = _copies(source)
+        path = next(filter(None, (copy.path(hf_config.FILE) for copy in copies)), None)
+        path = path or copies[0].fetch(hf_config.FILE)
+        return path and path.parent
+    raise _out_of_reach(source, [hf_config.FILE])
+
+
+def _copies(source: str) -> list[Cached]:
+    """Other programs cache "gpt2" under that name, without its owner."""
+    name, _, revision = source.partition("@")
+    return [Cached(repository, revision or None) for repository in (SHORT_NAMES.get(name, name), name)]
+
+
+@contextmanager
+def _asking(source: str) -> Iterator[None]:
+    """Turn a failure into one line. If the hub is only out of reach, leave the block: the cache may have enough."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except GlassGPTError:
+        raise
+    except Exception as error:  # HTTP, Xet and the disk each have their own
+        if refusal := _refusal(error, source):
+            raise GlassGPTError(refusal) from None
+        if not isinstance(error, errors.LocalEntryNotFoundError):
+            raise GlassGPTError(f"downloading {source} failed ({str(error)!r:.200}); try again") from None
+
+
+def _out_of_reach(source: str, lacking: list[str]) -> GlassGPTError:
+    return GlassGPTError(
+        f"the hub is out of reach and the cache lacks {', '.join(lacking)} of {source}; "
+        "go online (and unset HF_HUB_OFFLINE), or name a local folder"
+    )
+
+
+def _refusal(error: Exception, source: str) -> str | None:
+    """Why the hub said no, if it did. The library reports some refusals as a failure to connect."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{source} is gated; accept its terms on its page on the hub, then run hf auth login"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"the hub has no such revision as {source}; after the @ put a branch, a tag or a commit"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{source} is neither a local path nor a hub model that you may read; check the name, or run hf auth login"
+        )
+    for cause in (error, error.__cause__):
+        if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403):
+            return f"the hub refused access to {source} (HTTP {status}); check your token (hf auth login) and any proxy"
+    return None
+
+
+def _fetch(cached: Cached, weights: bool, tokenizer: bool) -> None:
+    """Download one copy of the weights and one of the tokenizer: repositories often hold several of each."""
+    fetch = cached.fetch
+    config = fetch(hf_config.FILE) if weights else None
+    if config:
         hf_config.read(config.parent)  # refuses another architecture before its gigabytes arrive
-    if tokenizer and not fetch(WHOLE):
-        for file in PIECES:  # merges come last, so that an interrupted download never looks complete
-            fetch(file)
-    if weights and (first := next(filter(None, map(fetch, hf_folder.WEIGHT_FILES)), None)):
-        for file in hf_folder.shards(first):
-            if file != first.name:
-                fetch(file)
+    elif weights and not fetch(ADAPTER):
+        raise GlassGPTError(
+            f"{cached.repository} on the hub has no {hf_config.FILE}; download its checkpoint and name that"
+        )
+    if tokenizer and not fetch(WHOLE) and not (fetch(VOCABULARY) and fetch(MERGES)):
+        foreign.check_not_foreign(filter(None, map(fetch, foreign.TOKENIZERS)))
+    for file in OPTIONAL:
+        fetch(file)
+    if weights and cached.path(ADAPTER):
+        _fetch_weights(ADAPTER_WEIGHT_FILES, cached)
+    if config:
+        _fetch_weights(WEIGHT_FILES, cached)
+
+
+def _fetch_weights(files: tuple[str, ...], cached: Cached) -> None:
+    for file in [found.name] if (found := cached.path(*files)) else files:
+        if ".bin" in file:
+            require("torch", "torch", f"{cached.repository} has no safetensors weights, and reading its {file}")
+        if first := cached.fetch(file):
+            for shard in hf_folder.shards(first):
+                cached.fetch(shard)
+            return

@@ -1,97 +1,104 @@
-"""Translating between glassgpt's tensor names and another format's."""
+"""Translating between glassgpt's tensors and another format's."""
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from glassgpt.checkpoint import Checkpoint, Tensor, check_shapes
-from glassgpt.config import ModelConfig
+from glassgpt.checkpoint.tensor import Tensor, check_shapes, common_dtype
+from glassgpt.config import TOKEN_TABLE, ModelConfig
 
-BIAS_FLAGS = ("qkv_bias", "out_bias", "ff_bias", "norm_bias")
-TORCH_NORMS = {"scale": "weight", "shift": "bias"}
-GPT2_NAMES = {
-    "tok_emb": "wte",
-    "pos_emb": "wpe",
-    "trf_blocks": "h",
-    "norm1": "ln_1",
-    "W_query": "c_attn",
-    "W_key": "c_attn",
-    "W_value": "c_attn",
-    "out_proj": "c_proj",
-    "norm2": "ln_2",
-    "ff.layers.0": "mlp.c_fc",
-    "ff.layers.2": "mlp.c_proj",
-    "final_norm": "ln_f",
-    "out_head": "lm_head",
-    **TORCH_NORMS,
-}
+HEAD = "out_head.weight"
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Naming:
-    """Tensors that are renamed to the same name are stacked there, as Q, K and V often are."""
+    """A format's name for each module. Modules that share a name are stacked there, as Q, K and V often are."""
 
-    renames: dict[str, str]  # part of our name → the format's word for it
+    outer: dict[str, str] = field(default_factory=dict)
+    block: dict[str, str] = field(default_factory=dict)
+    blocks: str = "trf_blocks"
+    norm_kinds: tuple[str, str] = ("weight", "bias")  # what a norm's scale and shift are called
     transposed: bool = False  # the blocks' matrices are [in, out]
+    # By the format's name for a block's module: which of our stacked rows each of its rows is.
+    row_orders: dict[str, Callable[[ModelConfig], np.ndarray]] = field(default_factory=dict)
 
     def name(self, ours: str) -> str:
-        for part, theirs in self.renames.items():
-            ours = ours.replace(part, theirs)
-        return ours
+        layer, module, kind = split_name(ours)
+        kind = dict(zip(("scale", "shift"), self.norm_kinds, strict=True)).get(kind, kind)
+        if layer is None:
+            return f"{self.outer.get(module, module)}.{kind}"
+        return f"{self.blocks}.{layer}.{self.block.get(module, module)}.{kind}"
 
-    def flips(self, ours: str) -> bool:
-        return self.transposed and ours.startswith("trf_blocks")
+    def flips(self, theirs: str) -> bool:
+        return self.transposed and theirs.startswith(f"{self.blocks}.")
+
+    def groups(self, config: ModelConfig) -> dict[str, Shapes]:
+        """Each of the format's tensors, with the shapes of ours that it is made of."""
+        groups: dict[str, Shapes] = defaultdict(dict)
+        for ours, shape in config.tensor_shapes().items():
+            groups[self.name(ours)][ours] = shape
+        return groups
+
+    def row_order(self, ours: str, config: ModelConfig) -> np.ndarray | None:
+        order = self.row_orders.get(self.block.get(split_name(ours)[1], ""))
+        return order(config) if order else None
 
     def read(self, found: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
         """Give a file's tensors our names. A missing, extra or misshapen one is refused under the file's name."""
-        shapes, groups = config.tensor_shapes(), self._groups(config)
-        check_shapes(found, {name: self._shape(parts, shapes) for name, parts in groups.items()})
+        groups = self.groups(config)
+        check_shapes(found, {name: _stacked(parts)[:: -1 if self.flips(name) else 1] for name, parts in groups.items()})
         tensors: dict[str, Tensor] = {}
         for name, parts in groups.items():
-            whole = found[name].transposed() if self.flips(parts[0]) else found[name]
-            rows = shapes[parts[0]][0]
-            tensors |= {part: whole.rows(i * rows, (i + 1) * rows) for i, part in enumerate(parts)}
-        return tensors
+            whole, start = found[name].transposed() if self.flips(name) else found[name], 0
+            if (order := self.row_order(next(iter(parts)), config)) is not None:
+                whole = whole.reordered(np.argsort(order))
+            for part, (rows, *_) in parts.items():
+                tensors[part] = whole.rows(start, start + rows)
+                start += rows
+        return {name: tensors[name] for name in config.tensor_shapes()}
 
-    def write(self, checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Tensor]:
+    def write(self, tensors: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
         """The format's tensors for `config`, which may ask for biases that the model lacks: those are zeros."""
-        shapes = config.tensor_shapes()
 
-        def stacked(parts: list[str]) -> np.ndarray:
-            arrays = [checkpoint.array_or_zeros(part, shapes[part][0]) for part in parts]
-            array = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-            return np.ascontiguousarray(array.T if self.flips(parts[0]) else array)
+        def stack(parts: Shapes) -> np.ndarray:
+            arrays = [
+                tensors[p].floats(p) if p in tensors else np.zeros(shape, np.float32) for p, shape in parts.items()
+            ]
+            return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
-        groups = self._groups(config)
-        return {name: Tensor(self._shape(parts, shapes), partial(stacked, parts)) for name, parts in groups.items()}
-
-    def _groups(self, config: ModelConfig) -> dict[str, list[str]]:
-        groups = defaultdict(list)
-        for ours in config.tensor_shapes():
-            groups[self.name(ours)].append(ours)
-        return groups
-
-    def _shape(self, parts: list[str], shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-        rows, *rest = shapes[parts[0]]
-        return (rows * len(parts), *rest)[:: -1 if self.flips(parts[0]) else 1]
+        written = {}
+        for name, parts in self.groups(config).items():
+            dtype = common_dtype(tensors[part] for part in parts if part in tensors)
+            whole = Tensor(_stacked(parts), partial(stack, parts), dtype)
+            if (order := self.row_order(next(iter(parts)), config)) is not None:
+                whole = whole.reordered(order)
+            written[name] = whole.transposed() if self.flips(name) else whole
+        return written
 
 
-def with_biases(config: ModelConfig, flags: tuple[str, ...] = BIAS_FLAGS) -> ModelConfig:
-    return replace(config, **dict.fromkeys(flags, True))  # type: ignore[arg-type]
+OWN = Naming(norm_kinds=("scale", "shift"))
 
 
-def bare_name(name: str) -> str:
-    """A tensor's name without what torch.compile, DataParallel and wrapping classes add to it."""
-    return re.sub(r"^(module\.|transformer\.|gpt\.)+", "", name.replace("_orig_mod.", ""))
+def split_name(ours: str) -> tuple[str | None, str, str]:
+    """A tensor's layer (None outside the blocks), its module, and its kind, such as "bias"."""
+    match = re.fullmatch(rf"(?:{OWN.blocks}\.(\d+)\.)?(.+)\.(\w+)", ours)
+    assert match
+    return match[1], match[2], match[3]
+
+
+def _stacked(parts: Shapes) -> tuple[int, ...]:
+    return sum(shape[0] for shape in parts.values()), *next(iter(parts.values()))[1:]
 
 
 def tie_if_equal(found: dict[str, Tensor], naming: Naming) -> tuple[dict[str, Tensor], bool]:
     """Keep one of the embedding and the head if they are equal or the other is absent, and say whether that was so."""
-    embedding, head = naming.name("tok_emb.weight"), naming.name("out_head.weight")
-    if embedding in found and head in found and not np.array_equal(found[embedding].read(), found[head].read()):
+    embedding, head = naming.name(TOKEN_TABLE), naming.name(HEAD)
+    if embedding in found and head in found and not found[embedding].equals(found[head]):
         return found, False
     rest = {name: tensor for name, tensor in found.items() if name != head}
     return ({embedding: found[head]} if head in found else {}) | rest, True

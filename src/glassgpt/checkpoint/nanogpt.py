@@ -1,12 +1,16 @@
 """The ckpt.pt that nanoGPT's train.py writes."""
 
-from glassgpt.checkpoint import Checkpoint, state_dict
-from glassgpt.checkpoint.naming import BIAS_FLAGS, GPT2_NAMES, Naming
+from dataclasses import replace
+
+from glassgpt.checkpoint import state_dict
+from glassgpt.checkpoint.families.gpt2 import GPT2
+from glassgpt.checkpoint.holding import BIAS_FLAGS
+from glassgpt.checkpoint.model import Checkpoint
 from glassgpt.checkpoint.weight_files import WeightFile
 from glassgpt.errors import GlassGPTError
 from glassgpt.tokenizer import Tokenizer
 
-NAMING = Naming(GPT2_NAMES)
+NAMING = replace(GPT2.naming, transposed=False)
 ARGUMENTS = {
     "vocab_size": "vocab_size",
     "context_length": "block_size",

@@ -2,50 +2,65 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from glassgpt.checkpoint import Checkpoint, book, hf, hf_config, hf_folder, hub, nanogpt, state_dict
-from glassgpt.checkpoint.tokenizer_files import FILES, read_tokenizer_file, read_tokenizer_folder
+from glassgpt.checkpoint import book, foreign, hf, hf_config, hf_folder, hub, nanogpt, peft, state_dict
+from glassgpt.checkpoint.families.gpt2 import GPT2
+from glassgpt.checkpoint.model import Checkpoint
+from glassgpt.checkpoint.naming import HEAD, OWN
+from glassgpt.checkpoint.tokenizer_files import read_tokenizer_file, read_tokenizer_folder
 from glassgpt.checkpoint.weight_files import open_weights
+from glassgpt.config import TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import PathLike
+from glassgpt.files import WEIGHT_SUFFIXES, PathLike, model_files
 from glassgpt.tokenizer import Tokenizer
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth")
-FILE_SUFFIXES = (*CHECKPOINT_SUFFIXES, ".bin", ".ckpt", ".gguf", ".json", ".pkl", ".safetensors", ".txt")
+FILE_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".pkl", ".txt")
+HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+REVISION = re.compile(r"\w[\w.+-]{0,95}(/\w[\w.+-]{0,95}){0,4}", re.ASCII)
 
 
 def read_checkpoint(source: PathLike, tokenizer: Tokenizer | None = None, heads: int | None = None) -> Checkpoint:
-    path = find_model(source) or hub.download(str(source), tokenizer=tokenizer is None)
-    return hf.read(path, tokenizer) if path.is_dir() else _read_file(path, tokenizer, heads)
+    path = local_path(source) or hub.download(str(source), tokenizer=tokenizer is None)
+    if path.is_dir():
+        return hf_folder.read_steadily(path, lambda: _read_folder(path, tokenizer, heads))
+    return hf_folder.read_steadily(path.parent, lambda: _read_file(path, tokenizer, heads))
 
 
-def find_model(source: PathLike) -> Path | None:
-    """The model folder or checkpoint file that `source` names, or None for a model on the hub."""
-    path = _local_path(source)
-    return _only_checkpoint(path) if path and path.is_dir() and not hf_folder.has_model(path) else path
+def read_config(source: PathLike, heads: int | None = None) -> ModelConfig:
+    """A model's config. For one on the hub, only config.json is fetched."""
+    if local_path(source) is None and (folder := hub.download_config(str(source))):
+        settings = hf_config.read(folder)
+        denied: dict[str, Any] = dict.fromkeys(settings.added_biases, False)
+        return replace(settings.config, **denied)
+    return read_checkpoint(source, heads=heads).config
 
 
 def read_tokenizer(source: PathLike) -> Tokenizer:
-    path = _local_path(source) or hub.download(str(source), weights=False)
+    path = local_path(source) or hub.download(str(source), weights=False)
     if not path.is_dir():
         return read_tokenizer_file(path)
     if (path / "meta.pkl").exists():
         return read_tokenizer_file(path / "meta.pkl")
-    folder = hf_folder.current(path)
-    try:
-        eos_ids = hf_config.read(folder).eos_ids
-    except GlassGPTError:  # a tokenizer needs no model beside it, nor one that glassgpt can run
-        eos_ids = ()
-    if (tokenizer := read_tokenizer_folder(folder, eos_ids)) is None:
+
+    def read() -> Tokenizer | None:
+        folder, model = hf_folder.current(path), None
+        with suppress(GlassGPTError):  # a tokenizer needs no model beside it, nor one that glassgpt can run
+            model = hf_config.read(folder)
+        return read_tokenizer_folder(folder, model)
+
+    if (tokenizer := hf_folder.read_steadily(path, read)) is None:
         raise GlassGPTError(
             f"{source} has no tokenizer: it needs tokenizer.json, vocab.json and merges.txt, or meta.pkl"
         )
     return tokenizer
 
 
-def _local_path(source: PathLike) -> Path | None:
+def local_path(source: PathLike) -> Path | None:
     """The file or folder that `source` names, or None for a model on the hub. A mistyped path is never sent there."""
     # os.path, unlike Path, takes an unknown ~user or an overlong name for a path that does not exist.
     text = os.fspath(source)
@@ -53,45 +68,72 @@ def _local_path(source: PathLike) -> Path | None:
     exists = text != "" and os.path.exists(path)  # noqa: PTH110
     if source in hub.SHORT_NAMES:
         # The book has its readers download TensorFlow's files to a folder called gpt2.
-        models = (hf_config.FILE, *FILES, *(f"*{suffix}" for suffix in CHECKPOINT_SUFFIXES))
-        return path if exists and any(any(path.glob(pattern)) for pattern in models) else None
+        return (
+            path if path.is_dir() and (hf_folder.has_model(path) or model_files(path) or _checkpoints(path)) else None
+        )
     if exists:
         return path
-    hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", source, re.ASCII)
-    if hub_id and not path.parent.is_dir() and path.suffix.lower() not in FILE_SUFFIXES:
+    name, pinned, revision = text.partition("@")
+    owned = (
+        HUB_NAME.fullmatch(name) and not Path(name).parent.is_dir() and Path(name).suffix.lower() not in FILE_SUFFIXES
+    )
+    if isinstance(source, str) and (owned or name in hub.SHORT_NAMES) and (not pinned or REVISION.fullmatch(revision)):
         return None
     raise GlassGPTError(
         f"there is no file or folder {text!r:.300}; check the path, "
-        f"or name a hub model as owner/name or one of {', '.join(hub.SHORT_NAMES)}"
+        f"or name a hub model as owner/name, owner/name@revision or one of {', '.join(hub.SHORT_NAMES)}"
     )
 
 
-def _only_checkpoint(folder: Path) -> Path:
-    """The checkpoint in a folder without a config, such as nanoGPT's output folder."""
-    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in CHECKPOINT_SUFFIXES)
+def _checkpoints(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() in CHECKPOINT_SUFFIXES)
+
+
+def _read_folder(folder: Path, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:
+    if hf_folder.has_model(folder):
+        return hf.read(folder, tokenizer, base=_base(hf_folder.current(folder), tokenizer is None))
+    files = _checkpoints(folder)  # such as the one in nanoGPT's output folder
     if len(files) > 1:
         raise GlassGPTError(f"{folder} holds {len(files)} checkpoints; name one, such as {files[0]}")
     if not files:
+        foreign.check_not_foreign([*folder.glob("*"), *folder.glob("*M/*")], foreign.OTHERS)  # the book's gpt2/124M
         raise GlassGPTError(f"{folder} holds no model: it has no {hf_config.FILE} and no .pt or .pth file")
-    return files[0]
+    return _read_file(files[0], tokenizer, heads)
+
+
+def _base(folder: Path, tokenizer: bool) -> Path | None:
+    """For an adapter that comes without weights, the folder of the model that it changes."""
+    if not (folder / hf_folder.ADAPTER).exists() or any((folder / name).exists() for name in hf_folder.WEIGHT_FILES):
+        return None
+    name, revision = peft.base_of(folder)
+    try:
+        base = local_path(name) or hub.download(f"{name}@{revision}" if revision else name, tokenizer=tokenizer)
+        if not (hf_folder.current(base) / hf_config.FILE).exists() or (base / hf_folder.ADAPTER).exists():
+            raise GlassGPTError(f"{base} must be a folder with a whole model and no adapter")
+    except GlassGPTError as error:
+        raise GlassGPTError(f"{folder} holds an adapter, whose base does not open: {error}") from None
+    return base
 
 
 def _read_file(path: Path, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:
-    if path.suffix == ".json" and hf_folder.has_model(path.parent):
-        return hf.read(path.parent, tokenizer)
+    in_folder = hf_folder.has_model(path.parent)
+    if in_folder and (path.suffix == ".json" or path.name in hf_folder.ADAPTER_WEIGHT_FILES):
+        return _read_folder(path.parent, tokenizer, heads)
     weights = open_weights(path)
-    found = weights.tensors
-    if any(name.startswith("trf_blocks.") for name in found):
+    found, naming = weights.tensors, GPT2.naming
+    if any(name.startswith(f"{OWN.blocks}.") for name in found) and not (in_folder and path.name == hf_folder.WEIGHTS):
         return book.read(weights, tokenizer, heads)
-    if not any(name.startswith("h.") for name in found):
-        first = next(iter(found), None)
-        raise GlassGPTError(f"{path} is no GPT-2 in a layout that glassgpt knows: its first tensor is {first!r:.100}")
-    # Both use GPT-2's names, but nanoGPT keeps Q, K and V as [3 × width, width] and transformers the other way round.
-    shape = found["h.0.attn.c_attn.weight"].shape if "h.0.attn.c_attn.weight" in found else ()
-    if weights.settings or shape[:1] > shape[1:]:
+    # nanoGPT has GPT-2's names, but keeps Q, K and V as [3 × width, width] where transformers has the transpose.
+    qkv = found.get(naming.name(in_block(0, "attn.W_query.weight")))
+    if qkv and (weights.settings or qkv.shape[:1] > qkv.shape[1:]):
         return nanogpt.read(weights, tokenizer, heads)
-    if hf_folder.has_model(path.parent):
+    if (path.parent / hf_config.FILE).exists():
         return hf.read(path.parent, tokenizer, weights)
-    if "wte.weight" in found:  # transformers leaves a tied head out
-        weights = replace(weights, tensors={"lm_head.weight": found["wte.weight"]} | found)
-    return state_dict.read(weights, hf.NAMING, tokenizer, heads)
+    if not any(name.startswith(f"{naming.blocks}.") for name in found):
+        raise GlassGPTError(
+            f"{path} is no GPT-2 in a layout that glassgpt knows, and any other model needs its {hf_config.FILE} "
+            f"beside it; its first tensor is {next(iter(found), None)!r:.100}"
+        )
+    if table := found.get(naming.name(TOKEN_TABLE)):  # transformers leaves a tied head out
+        weights = replace(weights, tensors={naming.name(HEAD): table} | found)
+    return state_dict.read(weights, naming, tokenizer, heads)

@@ -4,21 +4,16 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from glassgpt.checkpoint import Checkpoint, Tensor, check_fit
-from glassgpt.checkpoint.naming import Naming, tie_if_equal
+from glassgpt.checkpoint.holding import with_derived_sizes
+from glassgpt.checkpoint.model import GPT2_VOCABULARY, Checkpoint, check_fit, has_gpt2_vocabulary
+from glassgpt.checkpoint.naming import HEAD, OWN, Naming, tie_if_equal
+from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.checkpoint.weight_files import WeightFile
-from glassgpt.config import ModelConfig
+from glassgpt.config import POSITION_TABLE, TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.tokenizer import Tokenizer
 
 GPT2_HEADS = {768: 12, 1024: 16, 1280: 20, 1600: 25}  # by width
-BIAS_OF = {
-    "qkv_bias": "attn.W_query.bias",
-    "out_bias": "attn.out_proj.bias",
-    "ff_bias": "ff.layers.0.bias",
-    "norm_bias": "norm1.shift",
-    "head_bias": "out_head.bias",
-}
 
 
 def read(
@@ -28,10 +23,17 @@ def read(
     found = weights.tensors
     config = _infer(found, naming, known.pop("n_heads", heads), known)
     # A state dict lists a tied head as well, so one without a head has lost it.
-    tensors = naming.read(found, config)
-    tensors, tied = tie_if_equal(tensors, Naming({}))
+    tensors, tied = tie_if_equal(naming.read(found, config), OWN)
     check_fit(tokenizer, config)
-    return Checkpoint.build(replace(config, tie_weights=tied), tensors, tokenizer, stamp=weights.stamp)
+
+    # GPT-2's relatives pad the vocabulary for speed. The real tokens are to share all the probability.
+    size = config.vocab_size
+    if config.positions == "learned":
+        size = tokenizer.size if tokenizer else GPT2_VOCABULARY if has_gpt2_vocabulary(config) else size
+    by_token = (TOKEN_TABLE, *(() if config.labels else config.head.shapes()))
+    tensors |= {name: tensors[name].rows(0, size) for name in by_token if name in tensors}
+    config = replace(config, vocab_size=size, tie_weights=tied)
+    return Checkpoint.build(config, tensors, tokenizer, stamp=weights.stamp, files=weights.files)
 
 
 def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: dict[str, Any]) -> ModelConfig:
@@ -40,25 +42,35 @@ def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: d
             raise GlassGPTError(f"the checkpoint lacks tensor {name}")
         if len(shape := found[name].shape) != 2 or 0 in shape:
             raise GlassGPTError(f"tensor {name} has shape {list(shape)}; it must be a matrix")
-        return shape[::-1] if naming.flips(ours) else shape
+        return shape[::-1] if naming.flips(name) else shape
 
-    vocabulary, width = matrix("tok_emb.weight")
-    _, attention = matrix("trf_blocks.0.attn.out_proj.weight")
+    # Any model with the recorded switches has the same names.
+    like = ModelConfig(1, 1, 1, 1, 1, gated=known.get("gated", False))
+    first = {role: next(iter(projection.parts)) for role, projection in like.matrices.items()}
+    vocabulary, width = matrix(TOKEN_TABLE)
+    _, attention = matrix(in_block(0, f"{first['out_proj']}.weight"))
     if heads is None and not (attention == width and (heads := GPT2_HEADS.get(width))):
-        raise GlassGPTError("this checkpoint does not record its number of attention heads; give it with --heads")
+        raise GlassGPTError("this checkpoint does not record its number of attention heads; give it with `heads`")
     if attention % check_int("heads", heads, 1):
-        raise GlassGPTError(f"an attention width of {attention} cannot be split into {heads} heads; check --heads")
-    layers = [re.match(rf"{naming.name('trf_blocks')}\.([0-9]{{1,12}})\.", name) for name in found]
+        raise GlassGPTError(f"an attention width of {attention} cannot be split into {heads} heads; check `heads`")
+    layers = [re.match(rf"{naming.blocks}\.([0-9]{{1,12}})\.", name) for name in found]
     inferred: dict[str, Any] = {
         "vocab_size": vocabulary,
-        "context_length": matrix("pos_emb.weight")[0],
         "emb_dim": width,
         "n_heads": heads,
         "n_layers": 1 + max(int(layer[1]) for layer in layers if layer),
         "head_dim": attention // heads,
-        "hidden_dim": matrix("trf_blocks.0.ff.layers.0.weight")[0],
+        "hidden_dim": matrix(in_block(0, f"{first['widen']}.weight"))[0],
+        "head_bias": naming.name("out_head.bias") in found,
     }
-    for flag, ours in BIAS_OF.items():
-        ending = naming.name(ours)
+    if known.get("positions") != "rotary":
+        inferred["context_length"] = matrix(POSITION_TABLE)[0]
+    biases = {"qkv_bias": first["qkv"], "out_bias": first["out_proj"], "ff_bias": first["widen"]}
+    for flag, ours in (
+        {flag: f"{module}.bias" for flag, module in biases.items()} | {"norm_bias": "norm1.shift"}
+    ).items():
+        ending = naming.name(in_block(0, ours)).removeprefix(f"{naming.blocks}.0")
         inferred[flag] = any(name.endswith(ending) for name in found)
-    return ModelConfig(**inferred | known)
+    if inferred["head_bias"] and 1 < (outputs := matrix(HEAD)[0]) < vocabulary:
+        inferred["labels"] = tuple(map(str, range(outputs)))
+    return with_derived_sizes(ModelConfig.of(inferred | known))

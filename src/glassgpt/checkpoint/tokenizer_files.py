@@ -1,82 +1,141 @@
-"""Tokenizers on disk: Hugging Face's files, and nanoGPT's meta.pkl."""
+"""Tokenizers and chat templates on disk: Hugging Face's files, and nanoGPT's meta.pkl."""
 
+import io
 import json
 import pickle
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers, processors
 
+from glassgpt.checkpoint import foreign
+from glassgpt.checkpoint.hf_config import Settings
+from glassgpt.checkpoint.text_files import read_bytes, read_object, read_optional_object, read_text
+from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
-from glassgpt.text.reading import read_json_object, read_text
-from glassgpt.tokenizer import NoTokenizer, Tokenizer
+from glassgpt.tokenizer import END_OF_TEXT, NoTokenizer, Tokenizer
 
-WHOLE, SETTINGS, VOCABULARY, MERGES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"
-ADDED, SPECIAL = "added_tokens.json", "special_tokens_map.json"
-PIECES = (SETTINGS, ADDED, SPECIAL, VOCABULARY, MERGES)  # what stands in for tokenizer.json in older folders
-FILES = (WHOLE, *PIECES)
-MAX_FILE_BYTES = 100 * 2**20
+WHOLE, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
+SETTINGS, SPECIAL, ADDED, CHAT = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+PICKLE = re.compile(rb"\x80[\x02-\x05]")
+# How Qwen splits a text before merging. Llama 3 takes up to three digits at once.
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
-def read_tokenizer_folder(folder: Path, eos_ids: Sequence[int] = ()) -> Tokenizer | None:
+def read_tokenizer_folder(folder: Path, model: Settings | None = None) -> Tokenizer | None:
     """Return None if the folder has no tokenizer."""
     for name in (WHOLE, VOCABULARY):
         if (folder / name).exists():
-            return read_tokenizer_file(folder / name, eos_ids)
+            return read_tokenizer_file(folder / name, model)
+    foreign.check_not_foreign(folder.iterdir(), foreign.TOKENIZERS)
     return None
 
 
-def read_tokenizer_file(path: Path, eos_ids: Sequence[int] = ()) -> Tokenizer:
-    """Read a tokenizer.json, a meta.pkl, or a vocab.json with the files beside it."""
+def read_tokenizer_file(path: Path, model: Settings | None = None) -> Tokenizer:
+    """Read a tokenizer.json or a vocab.json, each with the files beside it, or a meta.pkl."""
     with _parsing(path):
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise GlassGPTError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, which no tokenizer is; name the tokenizer")
+        settings = _read_settings(path.parent) if path.name in (WHOLE, VOCABULARY, MERGES) else {}
         if path.name in (VOCABULARY, MERGES):
-            return _from_pieces(path.parent, eos_ids)
-        with path.open("rb") as file:
-            if file.peek(1).startswith(pickle.PROTO):
-                return _from_alphabet(_PlainData(file).load(), path)
-        return Tokenizer(tokenizers.Tokenizer.from_str(read_text(path)), eos_ids)
+            inner = _from_pieces(
+                path.parent, settings.get("tokenizer_class") or (model and model.family.model_type), settings
+            )
+        else:
+            foreign.check_not_foreign([path])
+            if PICKLE.match(data := read_bytes(path)):
+                return _from_alphabet(_PlainData(io.BytesIO(data)).load(), path)
+            inner = _from_whole(path)
+        named = _add_tokens(inner, settings, path.parent)
+        if settings.get("add_bos_token") and "bos_token" in named and path.name != WHOLE:
+            first = {"id": "first", "ids": [inner.token_to_id(named["bos_token"])], "tokens": [named["bos_token"]]}
+            inner.post_processor = processors.TemplateProcessing("first $A", special_tokens=[first])
+        return Tokenizer(inner, _end_ids(inner, named, model), named)
 
 
-def tokenizer_texts(tokenizer: Tokenizer, context_length: int) -> dict[str, str]:
-    """The contents of the files that make transformers use this very tokenizer."""
+def read_chat_template(folder: Path) -> str | None:
+    if (folder / CHAT).exists():
+        return read_text(folder / CHAT)
+    source = read_optional_object(folder / SETTINGS).get("chat_template")
+    if isinstance(source, list):  # the others are for tools and the like
+        source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
+    if source is not None and not isinstance(source, str):
+        raise GlassGPTError(f"chat_template in {folder / SETTINGS} must be a string")
+    return source
+
+
+def named_tokens(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, str]:
+    """Special tokens by role. Naming one that is not an added token would change how transformers splits text."""
+    added = {i: token.content for i, token in tokenizer.inner.get_added_tokens_decoder().items()}
+    named = {role: text for role, text in tokenizer.named.items() if text in added.values()}
+    if "eos_token" not in named and tokenizer.eos_ids and (end := added.get(tokenizer.eos_ids[0])):
+        named = {"bos_token": end, "eos_token": end} | named
+    if config.labels and "eos_token" in named:
+        named.setdefault("pad_token", named["eos_token"])
+    return named
+
+
+def tokenizer_texts(tokenizer: Tokenizer, config: ModelConfig, chat_template: str | None) -> dict[str, str]:
+    """The contents of the files that make transformers use this very tokenizer and template."""
+    texts = {} if chat_template is None else {CHAT: chat_template}
     if isinstance(tokenizer, NoTokenizer):
-        return {}
+        return texts
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": context_length,
+        "model_max_length": config.context_length,
         "model_input_names": ["input_ids", "attention_mask"],  # GPT-2 would add token_type_ids to its embeddings
         "clean_up_tokenization_spaces": False,
+        **named_tokens(tokenizer, config),
     }
-    added = tokenizer.inner.get_added_tokens_decoder()
-    if tokenizer.eos_ids and tokenizer.eos_ids[0] in added:  # naming any other would change how text is split
-        settings["bos_token"] = settings["eos_token"] = added[tokenizer.eos_ids[0]].content
-    return {WHOLE: tokenizer.inner.to_str(), SETTINGS: json.dumps(settings, indent=2) + "\n"}
+    return texts | {WHOLE: tokenizer.inner.to_str(), SETTINGS: json.dumps(settings, indent=2) + "\n"}
 
 
 @contextmanager
 def _parsing(path: Path) -> Iterator[None]:
     try:
         yield
-    except GlassGPTError:
+    except (GlassGPTError, MemoryError):
         raise
-    except OSError as error:
-        raise GlassGPTError(f"cannot read {path}: {error.strerror}") from None
     except Exception as error:  # tokenizers and pickle raise nothing narrower
         raise GlassGPTError(
             f"{path} is damaged or no tokenizer ({str(error)!r:.120}); fetch or save it again"
         ) from None
 
 
-def _from_pieces(folder: Path, eos_ids: Sequence[int]) -> Tokenizer:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json_object(folder / name) if (folder / name).exists() else {}
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, or the two files that it has replaced."""
+    settings = read_optional_object(folder / SETTINGS)
+    if "added_tokens_decoder" in settings:
+        return settings
+    added = {i: {"content": text} for text, i in read_optional_object(folder / ADDED).items()}
+    return settings | read_optional_object(folder / SPECIAL) | {"added_tokens_decoder": added}
 
-    vocabulary, merges = read_json_object(folder / VOCABULARY), []
-    for number, line in enumerate(read_text(folder / MERGES).split("\n"), 1):
+
+def _from_whole(path: Path) -> tokenizers.Tokenizer:
+    if path.suffix.lower() != ".json" and b"{" not in read_bytes(path)[:16]:
+        raise GlassGPTError(f"{path} is not a {WHOLE}, a {VOCABULARY} or a meta.pkl; name one of those")
+    text = read_text(path)
+    if version := re.match(r'\s*\{\s*"version"\s*:\s*"([2-9]\.\d+)"', text):
+        raise GlassGPTError(
+            f"{path} is in format {version[1]}, which tokenizers 1.x writes and {tokenizers.__version__} cannot read; "
+            "use a copy that was saved by tokenizers 0.x"
+        )
+    return tokenizers.Tokenizer.from_str(text)
+
+
+def _from_pieces(folder: Path, kind: object, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    """`kind` is transformers' class of tokenizer or type of model, which decides the steps before merging."""
+    vocabulary, merges = read_object(folder / VOCABULARY), []
+    for number, line in enumerate(re.split("\r\n?|\n", read_text(folder / MERGES)), 1):
         if (pair := line.split()) and pair[0] != "#version:":
             if len(pair) != 2 or not all(token in vocabulary for token in (*pair, "".join(pair))):
                 raise GlassGPTError(f"line {number} of {folder / MERGES} is no pair of tokens from {VOCABULARY}")
@@ -86,21 +145,48 @@ def _from_pieces(folder: Path, eos_ids: Sequence[int]) -> Tokenizer:
         raise GlassGPTError(f"{folder / MERGES} has too few merges for {VOCABULARY}; fetch or save it again")
     inner = Tokenizer.from_bpe(tokenizers.models.BPE(vocabulary, merges)).inner
 
-    settings = optional(SPECIAL) | optional(SETTINGS)
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
-    added = {i: {"content": text} for text, i in optional(ADDED).items()}
-    added |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
-    for i, token in sorted(added.items()):
-        inner.add_tokens([tokenizers.AddedToken(**token)])
+    qwen, neox = (word in str(kind).lower() for word in ("qwen", "neox"))
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=not qwen)
+    split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
+    inner.pre_tokenizer = pre_tokenizers.Sequence([split, spell]) if qwen else spell
+    if qwen or neox:
+        inner.normalizer = normalizers.NFC()
+    return inner
+
+
+def _add_tokens(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> dict[str, str]:
+    """Add the tokens that the settings list or name, as transformers does, and return the named ones by role."""
+
+    def text_of(token: Any) -> str:
+        return token if isinstance(token, str) else token["content"]
+
+    def added() -> set[str]:
+        return {token.content for token in inner.get_added_tokens_decoder().values()}
+
+    listed, present = {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}, added()
+    listed = {i: token for i, token in sorted(listed.items()) if token["content"] not in present}
+    inner.add_tokens([tokenizers.AddedToken(**{k: v for k, v in t.items() if k != "__type"}) for t in listed.values()])
+    for i, token in listed.items():
         if inner.token_to_id(token["content"]) != i:
             raise GlassGPTError(
                 f"added token {token['content']!r} in {folder} has id {i}, which leaves a gap or clashes"
             )
-    named = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str | dict)]
-    texts = [t if isinstance(t, str) else t["content"] for t in named + settings.get("additional_special_tokens", [])]
-    listed = {token["content"] for token in added.values()}
-    inner.add_special_tokens([text for text in texts if text in vocabulary and text not in listed])
-    return Tokenizer(inner, eos_ids)
+
+    named = {key: text_of(t) for key, t in settings.items() if key.endswith("_token") and isinstance(t, str | dict)}
+    more = [settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
+    texts = [*named.values(), *(text_of(token) for tokens in more if isinstance(tokens, list) for token in tokens)]
+    known = {text for text in texts if inner.token_to_id(text) is not None}
+    inner.add_special_tokens(sorted(known - added()))
+    return {role: text for role, text in named.items() if text in known}
+
+
+def _end_ids(inner: tokenizers.Tokenizer, named: dict[str, str], model: Settings | None) -> list[int]:
+    """The model's end tokens, or else the tokenizer's. A default id that is a piece of a word was never chosen."""
+    own, added = inner.token_to_id(named.get("eos_token", END_OF_TEXT)), inner.get_added_tokens_decoder()
+    ends = [i for i in (model.eos_ids if model else ()) if 0 <= i < 2**32 and inner.id_to_token(i) is not None]
+    if own is None:
+        return ends
+    return [i for i in ends if model and (i in added or i not in model.default_ends)] or [own]
 
 
 class _PlainData(pickle.Unpickler):

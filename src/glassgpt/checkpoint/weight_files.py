@@ -15,20 +15,31 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from glassgpt.checkpoint import Tensor
-from glassgpt.checkpoint.naming import bare_name
+from glassgpt.checkpoint import foreign
+from glassgpt.checkpoint.families import FAMILIES
+from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.errors import GlassGPTError, require
 
-MASKS = (".attn.bias", ".attn.masked_bias", ".att.mask", ".attn.mask")  # buffers that hold no weights
+BUFFERS = (".att.mask", ".attn.mask", *(ending for family in FAMILIES.values() for ending in family.buffers))
+# What DataParallel, LanguageModel, PEFT, TRL and transformers put before the names of the model that they wrap.
+PREFIXES = ["module.", "gpt.", "base_model.", "pretrained_model.", *(family.prefix for family in FAMILIES.values())]
+WRAPPERS = re.compile(f"^({'|'.join(map(re.escape, filter(None, PREFIXES)))})+")
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # by safetensors' names
 STATE_KEYS = ("model_state_dict", "model", "state_dict")  # where training scripts keep the model in a checkpoint
-ZIP, PICKLE = b"PK\x03\x04", b"\x80"
+TORCH = re.compile(rb"PK\x03\x04|\x80[\x02-\x05].{0,9}\x8a\x0a", re.DOTALL)  # a zip, or a pickle of its magic number
 
 
 @dataclass(frozen=True)
 class WeightFile:
-    tensors: dict[str, Tensor]  # under their bare names, without masks
+    tensors: dict[str, Tensor]  # under their bare names, without buffers
     stamp: str
+    files: tuple[Path, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)  # nanoGPT's model_args, or a ModelConfig's fields
+
+    @classmethod
+    def joined(cls, parts: "list[WeightFile]") -> "WeightFile":
+        tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+        return cls(tensors, " ".join(part.stamp for part in parts), tuple(f for part in parts for f in part.files))
 
 
 def open_weights(path: Path) -> WeightFile:
@@ -37,24 +48,31 @@ def open_weights(path: Path) -> WeightFile:
             status = path.stat()
             tensors, settings = _open(path, status)
             if _version(path.stat()) == _version(status):  # else it was replaced meanwhile, and the stamp would lie
-                return WeightFile(tensors, f"{path.resolve()} {_version(status)} {status.st_ctime_ns}", settings)
+                stamp = f"{path.resolve()} {_version(status)} {status.st_ctime_ns}"
+                return WeightFile(tensors, stamp, (path.resolve(),), settings)
     except OSError as error:
         raise GlassGPTError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """Write float32 tensors one at a time. The library's writer needs them all in memory at once."""
+    """Write tensors one at a time. The library's writer needs them all in memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    end, codes = 0, {dtype: code for code, dtype in FLOATS.items()}
     for name, tensor in tensors.items():
-        start, end = end, end + 4 * math.prod(tensor.shape)
-        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+        start, end = end, end + _numpy_type(tensor.dtype).itemsize * math.prod(tensor.shape)
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors.values():
-            file.write(np.ascontiguousarray(tensor.read(), "<f4").data)
+            file.write(np.ascontiguousarray(tensor.read(), _numpy_type(tensor.dtype)).view(np.uint8).data)
+
+
+def _numpy_type(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (teaches NumPy the type)
+    return np.dtype(name)
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
@@ -74,8 +92,11 @@ def _open(path: Path, status: os.stat_result) -> tuple[dict[str, Tensor], Mappin
         raise GlassGPTError(f"{path} is a GGUF file, which glassgpt only writes; open the model it was made from")
     if start[4:9] == b"\0\0\0\0{":
         return _open_safetensors(path, status), {}
-    if start.startswith((ZIP, PICKLE)):
+    if TORCH.match(start):
         return _open_pickle(path)
+    foreign.check_not_foreign([path])
+    if path.name == "meta.pkl":
+        raise GlassGPTError(f"{path} is nanoGPT's tokenizer; name its ckpt.pt as the model, and this as `tokenizer`")
     raise GlassGPTError(f"{path} is neither a safetensors file nor a PyTorch checkpoint; name a file of weights")
 
 
@@ -88,7 +109,8 @@ def _weights(path: Path, names: list[str]) -> dict[str, str]:
     """Map the bare name of each weight to its name in the file."""
     weights: dict[str, str] = {}
     for name in names:
-        if not name.endswith(MASKS) and (twin := weights.setdefault(bare_name(name), name)) != name:
+        bare = WRAPPERS.sub("", name.replace("_orig_mod.", ""))  # torch.compile can wrap any part
+        if not name.endswith(BUFFERS) and (twin := weights.setdefault(bare, name)) != name:
             raise GlassGPTError(f"{path} holds both {twin!r} and {name!r}; save one model in it")
     return weights
 
@@ -100,9 +122,9 @@ def _open_safetensors(path: Path, status: os.stat_result) -> dict[str, Tensor]:
     except SafetensorError as error:
         raise _damaged(path, error) from None
 
-    def read(name: str) -> np.ndarray:
+    def read(name: str, rows: slice | None = None) -> np.ndarray:
         try:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from None
         finally:
@@ -112,11 +134,10 @@ def _open_safetensors(path: Path, status: os.stat_result) -> dict[str, Tensor]:
     tensors = {}
     for bare, name in _weights(path, file.keys()).items():
         view = file.get_slice(name)
-        if view.get_dtype() == "BF16":
-            import ml_dtypes  # noqa: F401  (teaches NumPy the type)
-        elif view.get_dtype() not in ("F16", "F32", "F64"):
+        if view.get_dtype() not in (*FLOATS, "F64"):
             raise _not_floats(path, name, view.get_dtype())
-        tensors[bare] = Tensor(tuple(view.get_shape()), partial(read, name))
+        shape, dtype = tuple(view.get_shape()), _numpy_type(FLOATS.get(view.get_dtype(), "float32")).name
+        tensors[bare] = Tensor(shape, partial(read, name), dtype, partial(read, name) if shape else None)
     return tensors
 
 
@@ -153,7 +174,8 @@ def _open_pickle(path: Path) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
         dense = value.layout == torch.strided and not (value.is_meta or value.is_nested)
         if not dense or value.nbytes > value.untyped_storage().nbytes():
             raise GlassGPTError(f"tensor {name!r} in {path} does not store all its values; save dense tensors")
-        tensors[bare] = Tensor(tuple(value.shape), partial(read, value))
+        dtype = str(value.dtype).removeprefix("torch.").replace("64", "32")
+        tensors[bare] = Tensor(tuple(value.shape), partial(read, value), dtype)
     settings = outer.get("model_args") or getattr(state, "_metadata", {})
     if isinstance(settings, dict) and "model_args" not in outer:
         settings = settings.get("glassgpt")

@@ -1,10 +1,11 @@
 """glassgpt convert"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import glassgpt
 from glassgpt.cli import options, terminal
 
 
@@ -14,8 +15,8 @@ def command(
     to: Annotated[str | None, Option(help="hf, gguf or pth.  [default: by OUT's suffix, else hf]")] = None,
     dtype: Annotated[str, Option(help="For gguf: f32, or f16 at half the size.")] = "f32",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already at OUT.")] = False,
-    tokenizer: options.Tokenizer = None,
-    heads: options.Heads = None,
+    *,
+    opening: Annotated[dict[str, Any], options.FlagsOf(glassgpt.load, "tokenizer", "heads")],
     json: options.Json = False,
 ) -> None:
     """Write a model for transformers (hf), llama.cpp (gguf) or the GPTModel of Raschka's book (pth).
@@ -27,8 +28,10 @@ def command(
 
     out = out.expanduser()
     to = converting.choose_format(out, to, dtype)
-    converting.check_spared(None if source == "untrained" else reading.find_model(source), out, overwrite)
-    checkpoint = open_checkpoint(source, tokenizer=tokenizer, heads=heads)
+    named = [name for name in (source, opening.get("tokenizer")) if name not in (None, "untrained")]
+    converting.check_spared(filter(None, map(reading.local_path, named)), out, overwrite)
+    checkpoint = open_checkpoint(source, **opening)
+    converting.check_spared(checkpoint.files, out, overwrite)  # which may lie elsewhere, as an adapter's base does
     converting.write_checkpoint(checkpoint, out, to, dtype)
     config = book.book_config(checkpoint.config)
     if json:
