@@ -16,7 +16,7 @@ def test_the_page_works(cli, capsys, gpt2, tiny, tmp_path, monkeypatch):
     for block in re.finditer(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
         kind, body = block.groups()
         kinds.add(kind)
-        if kind == "csv":
+        if kind in ("csv", "tsv"):
             Path(re.findall(r"Here is `(.+?)`", page[: block.start()])[-1]).write_text(
                 body, "utf-8-sig", newline="\r\n"
             )
@@ -28,4 +28,4 @@ def test_the_page_works(cli, capsys, gpt2, tiny, tmp_path, monkeypatch):
             exec(body, names)
         else:
             assert capsys.readouterr().out.split() == body.split()
-    assert kinds == {"csv", "sh", "python", "text"}
+    assert kinds == {"csv", "tsv", "sh", "python", "text"}

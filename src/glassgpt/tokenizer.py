@@ -92,7 +92,7 @@ class Tokenizer:
     def start_id(self) -> int:
         """The token before a text: the beginning token, else end-of-text or, in an alphabet without it, a new line."""
         for start in (*self.bos_ids, self.inner.token_to_id(END_OF_TEXT), *self.eos_ids, self.inner.token_to_id("\n")):
-            if start is not None:
+            if start is not None and start < self.size:  # an added token may have no row in the model
                 return start
         raise GlassGPTError("this model has no end-of-text token to start from; give it a prompt")
 

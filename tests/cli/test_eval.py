@@ -1,9 +1,13 @@
 import json
+import math
 
+import pandas
 import pytest
 from support import tiny_model
 
 from glassgpt import evaluation
+
+pytestmark = pytest.mark.filterwarnings("ignore:the model does not see")
 
 ROWS = [{"text": f"Row {i} ends here", "good": f"{i} cats", "bad": "dogs " * (i % 2) + "x"} for i in range(6)]
 JSONL = "\n".join(map(json.dumps, ROWS))
@@ -51,3 +55,26 @@ def test_standard_input(cli, tiny_folder, path):
     arguments, stdin = ["eval", "choice", "-m", tiny_folder], JSONL.encode()
     assert cli(*arguments, "-", stdin=stdin) == cli(*arguments, path)
     assert "save it to a file" in cli(*arguments, "-", "-m", tiny_folder, stdin=stdin).err
+
+
+def test_rows_on_a_pipe_are_rows(cli, tiny_folder, path):
+    for task in ("perplexity", "cloze"):
+        arguments = ["eval", task, "-m", tiny_folder]
+        assert cli(*arguments, "-", stdin=JSONL.encode()) == cli(*arguments, path)
+
+
+@pytest.mark.parametrize("task", ["perplexity", "cloze", "choice"])
+def test_out_has_a_row_for_each_item_and_model(cli, tiny, tiny_folder, path, tmp_path, task):
+    models = ["-m", tiny_folder] * 2
+    outcome = cli("eval", task, path, *models, "--json", "--keep", "bad", "--out", tmp_path / "items.csv")
+    result, items = json.loads(outcome.out.splitlines()[0]), pandas.read_csv(tmp_path / "items.csv")
+    assert items.item_number.tolist() == [*range(1, 7)] * 2 and items.bad.tolist() == [row["bad"] for row in ROWS] * 2
+    if task == "choice":
+        good, bad = (tiny.score(ROWS[0][name], bos=True).totals.logprob for name in ("good", "bad"))
+        assert items.margin[0] == pytest.approx(good - bad, abs=1e-3)
+    else:
+        units = items.tokens.sum() if task == "perplexity" else len(items)
+        assert math.exp(-items.logprob.sum() / units) == pytest.approx(result["perplexity"])
+    if task != "perplexity":
+        assert items.correct.mean() == pytest.approx(result["accuracy"])
+    assert "also an input" in cli("eval", task, path, *models, "--out", path).err

@@ -7,10 +7,11 @@ from dataclasses import asdict
 
 import pandas
 import pytest
-from support import random_module
+from support import random_module, tiny_model
 
 import glassgpt
 from glassgpt.cli.rows import JsonRows
+from glassgpt.scoring import windows
 from glassgpt.tokenizer import Tokenizer
 
 SENTENCES = ["The café, at last.", "Long and winding. " * 8 + "End"]
@@ -173,3 +174,55 @@ def test_rows_come_before_a_long_text_is_read_and_ctrl_c_leaves_no_file(score, t
     monkeypatch.setattr(JsonRows, "write", interrupt)
     assert score("-f", "-", "-o", "a.jsonl", stdin=b"some more words\n" * 100_000).status == 130
     assert 0 < sys.stdin.buffer.tell() <= 200_000 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("content", ['{"text": "One two"}\n{"text": "Three"}\n', "id,text\n1,One two\n2,Three\n"])
+@pytest.mark.parametrize("arguments", [[], ["-"], ["--file", "-"]])
+def test_rows_on_a_pipe_are_rows(score, content, arguments):
+    found = rows(score(*arguments, "--by", "text", "--json", stdin=content.encode()))
+    assert [row["text"] for row in found] == ["One two", "Three"]
+
+
+def test_every_model_is_scored_and_named(score, tiny, tiny_folder, tmp_path):
+    other = tiny_model(seed=1)
+    other.save(tmp_path / "other")
+    found = rows(score("-m", "other", "--by", "text", "--json", stdin=b"a b"))
+    assert [row["model"] for row in found] == [tiny_folder, "other"]
+    assert [row["perplexity"] for row in found] == pytest.approx([lm.score("a b").perplexity for lm in (tiny, other)])
+    status, _, err = score("a b", "-m", "./missing", "-m", "other")
+    assert status == 1 and "missing" in err
+
+
+@pytest.mark.parametrize("format", ["table", "color", "csv", "jsonl"])
+@pytest.mark.parametrize("by", ["token", "word", "text"])
+def test_a_kept_column_is_in_every_output(score, format, by):
+    out = score("--keep", "id", "--by", by, "--format", format, stdin=b"id,text\nx77,One two\n").out
+    assert "x77" in out
+
+
+def test_a_prompt_is_read_and_not_scored(score, tiny):
+    (row,) = rows(score(" b c", "--prompt", "a", "--by", "text", "--json"))
+    assert (row["tokens"], row["logprob"]) == (4, pytest.approx(tiny.score("a b c").totals.logprob, abs=1e-4))
+
+
+def test_the_window_is_reported(score, tiny, monkeypatch):
+    monkeypatch.setattr(windows, "DEFAULT_WINDOW", 16)
+    status, out, err = score(SENTENCES[1])
+    assert status == 0 and "window 16, stride 8" in out and "windows of 16 tokens" in err
+    (row,) = rows(score(SENTENCES[1], "--window", 20, "--by", "text", "--json"))
+    assert (row["window"], row["stride"]) == (20, 10)
+    assert row["logprob"] == pytest.approx(tiny.score(SENTENCES[1], window=20).totals.logprob, abs=1e-3)
+
+
+def test_out_replaces_no_input_or_model_and_keeps_mode_and_link(score, tiny, tmp_path, monkeypatch):
+    tiny.save(tmp_path / "m")
+    (tmp_path / "s.csv").write_text("text\na b")
+    assert "part of a model" in score("a b", "--json", "--out", "m/config.json").err
+    with (tmp_path / "s.csv").open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert glassgpt.cli.run(["score", "-m", "m", "--file", "-", "--out", "s.csv"]) == 1
+    assert (tmp_path / "s.csv").read_text() == "text\na b"
+    (tmp_path / "s.csv").chmod(0o600)
+    (tmp_path / "link.csv").symlink_to("s.csv")
+    assert score("a b", "--out", "link.csv").status == 0 and (tmp_path / "link.csv").is_symlink()
+    assert (tmp_path / "s.csv").stat().st_mode & 0o777 == 0o600 and len(pandas.read_csv("s.csv")) == 3

@@ -74,7 +74,16 @@ def test_the_command(cli, folder, expected, monkeypatch):
     assert found["choose/acc_stderr"] == results["choose"]["acc_stderr,none"]
     assert found["roll/bits_per_byte"] == pytest.approx(results["roll"]["bits_per_byte,none"], rel=1e-5)
     assert found["roll/bits_per_byte_stderr"] is None
+    assert cli(*arguments, "choose", "--out", folder / "items.jsonl").status == 0
+    items = [json.loads(line) for line in (folder / "items.jsonl").read_text().splitlines()]
+    assert [item["metrics"]["acc"] for item in items] == [one["acc"] for one in expected["samples"]["choose"]]
     assert "'chose' is neither a task" in cli(*arguments, "chose").err
+
+
+def test_a_continuation_that_merges_into_its_context_is_not_free(gpt2):
+    requests = [Instance("loglikelihood", {}, ("She opened the", text), 0) for text in ("ory", " door")]
+    (merged, _), (door, _) = harness.HarnessModel(gpt2).loglikelihood(requests)
+    assert door == pytest.approx(-1.0008, abs=1e-3) and merged < door
 
 
 def test_generation_settings(lm):

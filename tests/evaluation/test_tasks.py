@@ -9,8 +9,10 @@ from support import character_tokenizer, random_module
 
 import glassgpt
 from glassgpt import GlassGPTError, evaluation
+from glassgpt.errors import GlassGPTWarning
 from glassgpt.evaluation.estimates import Mean
 from glassgpt.evaluation.questions import read_questions
+from glassgpt.scoring import scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model does not see")
 
@@ -107,6 +109,21 @@ def test_minimal_pairs_and_ties(tiny, write):
     assert evaluation.choice(tiny, path).metrics["accuracy"] == with_error(expected)
 
 
+def test_a_field_that_the_model_does_not_see_is_named(tiny):
+    with pytest.warns(GlassGPTWarning, match="does not see these fields: 'Passage'"):
+        evaluation.choice(tiny, [{"Passage": "P", "question": "Q", "choices": ["a", "b"], "label": 0}])
+
+
+def test_a_corpus_gives_one_sample_for_each_window(tiny, monkeypatch):
+    monkeypatch.setattr(scorer, "PART", 50)
+    text = "A café, and then another.\n" * 40
+    result, mean = evaluation.perplexity(tiny, [text], window=30, stride=20), Mean()
+    for losses in np.split(-tiny.score(text, window=30, stride=20).logprobs[1:], range(30, len(text) - 1, 20)):
+        mean.add(losses.sum(), len(losses))
+    assert result.metrics["perplexity"] == pytest.approx(mean.estimate().exp(), rel=1e-4)
+    assert result.settings == {"window": 30, "stride": 20}
+
+
 def test_a_shared_context_is_read_once(tiny, write):
     contexts = [f"{i} is the number of this long context" for i in range(30)]
     path = write([{"context": context, "choices": ["ab", "cd", "ef", "gh"], "label": 0} for context in contexts])
@@ -140,6 +157,8 @@ def test_ways_to_spell_a_question(write, name, content):
         ("choice", {"choices": "a|b", "label": 0}, "the list 'choices' is not valid JSON"),
         ("choice", {"context": "", "choices": ["a", " "], "label": 0}, "a choice is empty"),
         ("choice", {"goal": "Q", "choices": ["a", "b"], "label": 0}, "there is no field 'context', only 'goal'"),
+        ("choice", {"context": "C", "question": "Q", "good": "a", "bad": "b"}, "both 'context' and 'question'"),
+        ("choice", {"choices": ["a", "b"], "label": 0, "answer": "b"}, "the fields 'label' and 'answer' name"),
         ("choice", {"good": "a"}, "there is no field 'bad'"),
         ("choice", {"text": "a"}, "the fields must include choices"),
         ("choice", {"good": "a", "bad": "ñ"}, "this model has never seen the character 'ñ'"),
