@@ -85,7 +85,8 @@ def test_ten_thousand_rows_with_dialogue_cost_what_their_texts_do(score, models)
 
 def test_regions_and_punctuation_add_up_to_their_words(score, models):
     content = "item,region\n1,The owl\n1,\n1,slept\n1,.\n"
-    assert score("a.csv", content, "--join", "item", "--bos", "-m", "gpt2", "-o", "out.csv").status == 0
+    status, _, err = score("a.csv", content, "--join", "item", "--bos", "-m", "gpt2", "-o", "out.csv")
+    assert status == 0 and "line 3: the field 'region' is empty" in err
     found = pandas.read_csv("out.csv")
     for column in ("surprisal", "surprisal_corrected"):
         the, owl, slept = (getattr(word, column) for word in models["gpt2"].score("The owl slept.", bos=True).words)
@@ -129,7 +130,7 @@ def test_what_has_no_one_reading_is_refused(score, content, arguments, message):
 
 
 def test_several_fields_name_a_text_and_words_may_stand_alone(score):
-    content = "item,condition,word\n1,a,If\n1,a,you\n1,b,If\n"
+    content = "item,condition,word\n1,a,If\n1.0,a,you\n1,b,If\n"
     found = rows(score("a.csv", content, "--join", "item", "--join", "condition", "--json", "-m", "gpt2"))
     assert found.text_number.tolist() == [1, 1, 2]
     assert len(rows(score("a.csv", content, "--field", "word", "--alone", "--by", "text", "--json", "-m", "gpt2"))) == 3

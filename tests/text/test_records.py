@@ -169,6 +169,8 @@ def test_quotes_in_a_corpus_are_text(read, words):
 
 
 def test_quotes_are_read_as_told(read):
+    assert read("a.tsv", '"id"\t"text"\n"1"\t"a\n2\tb"')[0].text("text") == "a\n2\tb"
+    assert read("a.tsv", 'id\ttext\t\n1\t"a\t\n')[0].text("text") == '"a'
     table = 'id,text\n1,"Hello\n2,there"\n'
     assert [r.text("text") for r in read("a.csv", table, read_as="unquoted")] == ['"Hello', 'there"']
     assert [r.text("text") for r in read("a.csv", table, read_as="quoted")] == ["Hello\n2,there"]

@@ -59,9 +59,11 @@ def are_single_words(texts: Sequence[str], field: str) -> bool:
 
 def _key(text: Text, name: str) -> str:
     value = text.record.value(name) if text.record else None
-    if value is None or not str(value).strip():
+    spelled = "" if value is None else str(value).strip()
+    if spelled.casefold() in ("", "na", "n/a", "nan"):
         raise GlassGPTError(f"{text.where}: the field {name!r} is empty, so the row belongs to no text; fill it in")
-    return str(value).strip()
+    whole = re.fullmatch(r"(\d{1,18})(\.0*)?([eE]\+?0+)?", spelled)  # 1, 01 and 1.0 are one item; 1.1 and 1.10 are two
+    return str(int(whole[1])) if whole else spelled
 
 
 def _attachment(row: str, previous: str, quotes: list[str]) -> tuple[bool, bool]:

@@ -110,6 +110,7 @@ def read_texts(
 ) -> Iterator[Text]:
     """Yield one of `fields` from each row; or a plain text, whole or `by_line`. The caller itself reads `used`."""
     names, unused = fields if reading.field is None else [reading.field], set[str]()
+    empty = False
     for item in read_items(source, reading, names, needs_rows):
         if isinstance(item, Text):
             yield from _lines(item, keep_indent) if reading.lines or by_line else [item]
@@ -125,7 +126,10 @@ def read_texts(
             if fold(other) in CONTEXT_FIELDS and other not in unused:
                 unused.add(other)
                 warn(f"{item.where}: the model reads {name!r} alone, without {other!r}; say so with `field`")
-        yield Text([item.trimmed(name)], item)
+        if not (text := item.trimmed(name)) and not empty:
+            empty = True
+            warn(f"{item.where}: the field {name!r} is empty, here and perhaps in later rows")
+        yield Text([text], item)
 
 
 def checked(texts: Iterable[Text], tokenizer: Tokenizer) -> Iterator[Text]:

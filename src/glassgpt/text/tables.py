@@ -101,7 +101,8 @@ def read_table(
 
 
 def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> Iterator[tuple[int, list[str]]]:
-    number, guessed = header.index + 2, format in ("csv", "tsv")
+    number = header.index + 2
+    guessed = format in ("csv", "tsv") and '"' not in header.line  # a quoted header shows how the rest is written
     for line in lines:  # until the first quote, both readings agree
         if '"' in line:
             break
@@ -113,7 +114,7 @@ def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> 
     while guessed and size < SAMPLE and (line := next(lines, "")):
         sample.append(line)
         size += len(line)
-    if (quoted := _is_quoted(sample, header, format) if guessed else format == "quoted") is None:
+    if (quoted := _is_quoted(sample, header, format) if guessed else format != "unquoted") is None:
         raise error_at(path, number, f"the quotes from here on have two readings; {SETTLE}")
     reader, first = _reader(chain(sample, lines), header, quoted), number
     try:
@@ -130,14 +131,14 @@ def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> 
 def _is_quoted(sample: list[str], header: Header, format: str) -> bool | None:
     """CSV's quotes enclose cells. Spreadsheets write TSV so too, but corpora use quotes as text. None if unclear."""
     rows = [line.rstrip("\n").split(header.delimiter) for line in sample if line.strip()]
-    if '"' in header.line or any(len(row) < header.width and '"' in "".join(row) for row in rows):
+    if any(len(row) < header.width and '"' in "".join(row) for row in rows):
         return True  # such a line is no row by itself
     cells = [cell for row in rows for cell in row if '"' in cell]
     doubled = any('""' in cell and cell.strip() != '""' for cell in cells)  # as only a quoting writer would
     if header.delimiter == "\t" or (header.width == 1 and format == "tsv"):
         if all(map(_ENCLOSED.fullmatch, cells)):
             return True if doubled else None
-        unclear = _joins_lines(sample, header) if header.width == 1 else any(len(row) > header.width for row in rows)
+        unclear = _joins_lines(sample, header) if header.width == 1 else any(len(row) > len(header.cells) for row in rows)
         return None if doubled or unclear else False
     if header.width == 1:  # any line could be a row, so that tells nothing
         return True
