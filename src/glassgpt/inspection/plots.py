@@ -1,4 +1,4 @@
-"""Figures for an inspection. They use no global pyplot state, and a notebook shows each once."""
+"""Figures for inspections and sweeps. They use no global pyplot state, and a notebook shows each once."""
 
 import io
 import math
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from glassgpt.backend import Floats
+from glassgpt.inspection.labels import labels
 
 COLOURS = "Blues"
 MOST_LABELS = 48  # with more tokens than this, an axis shows positions
@@ -72,7 +73,16 @@ def bars(tokens: Sequence[str], probabilities: Floats) -> Figure:
     return figure
 
 
-def labels(tokens: Sequence[str], longest: int = 13) -> list[str]:
-    """Each token on one short line, with its spaces and control characters showing."""
-    spelled = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in token).replace(" ", "·") for token in tokens)
-    return [text if len(text) <= longest else text[: longest - 1] + "…" for text in spelled]
+def signed_map(values: np.ndarray, layers: Sequence[int], columns: Sequence[str], axis: str, title: str) -> Figure:
+    """Layers down and `columns` across, blue above zero and red below."""
+    size = min(max(len(columns) * 0.4 + 2.2, 6.5), 16), min(len(layers) * 0.3 + 2, 12)
+    figure = Plot(size, layout="constrained")
+    axes = figure.subplots()
+    reach = float(np.abs(values).max()) or 1
+    figure.colorbar(axes.imshow(values, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto"), label="logits")
+    if len(columns) <= MOST_LABELS:
+        axes.set_xticks(range(len(columns)), labels(columns), rotation=90 * (axis == "position"), **PLAIN)
+    axes.set_yticks(range(len(layers)), [str(layer) for layer in layers], **PLAIN)
+    axes.set(xlabel=axis, ylabel="layer")
+    axes.set_title(title, **PLAIN | {"fontsize": 10})
+    return figure
