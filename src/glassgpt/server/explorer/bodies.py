@@ -1,17 +1,19 @@
 """What the page sends."""
 
-import re
 from typing import Annotated
 
 from pydantic import Field
 
 from glassgpt.api import Model
 from glassgpt.decoding.sampling import Sampling
+from glassgpt.edits import MAX_EDITS, Edit, switch_off
 from glassgpt.server.bodies import Body
-from glassgpt.tokenizer import NoTokenizer
 
-MAX_CHARACTERS = 200_000  # tokenised on the model's thread, so other requests wait for it
+MAX_CHARACTERS = 200_000
 MAX_APPENDED = 10_000
+
+Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
+Pair = Annotated[list[int], Field(min_length=2, max_length=2)]
 
 
 class Token(Body):
@@ -23,16 +25,14 @@ class PromptBody(Body):
     """Typed text, then the tokens that were clicked. Those stay ids, as text might split differently or be no text."""
 
     model: str | None = None
-    text: Annotated[str, Field(max_length=MAX_CHARACTERS)] = ""
+    stamp: str | None = None  # of the model that the page believes it is showing
+    text: Text = ""
     appended: list[Token] = Field(default_factory=list, max_length=MAX_APPENDED, fail_fast=True)
+    chat: bool = False  # the text is a user's message, and the appended tokens begin the reply
+    off: list[Pair] = Field(default_factory=list, max_length=MAX_EDITS, fail_fast=True)
 
-    def ids(self, lm: Model) -> list[int]:
-        size, spell = lm.config.vocab_size, lm.tokenizer.token_bytes
-        if all(0 <= token.id < size and spell(token.id) == bytes(token.bytes) for token in self.appended):
-            return (encode(lm, self.text) or [lm.tokenizer.start_id]) + [token.id for token in self.appended]
-        # They were clicked in a model with another vocabulary.
-        tail = b"".join(bytes(token.bytes) for token in self.appended).decode(errors="replace")
-        return encode(lm, (self.text + tail)[-MAX_CHARACTERS:])
+    def edits(self, lm: Model) -> list[Edit]:
+        return switch_off(self.off, lm.config)
 
 
 class SamplingBody(PromptBody):
@@ -53,8 +53,12 @@ class InspectBody(SamplingBody, AttentionBody):
     pass
 
 
-def encode(lm: Model, text: str) -> list[int]:
-    """A model without a tokenizer writes its ids as numbers, so it reads them that way too."""
-    if isinstance(lm.tokenizer, NoTokenizer) and all(re.fullmatch("[0-9]{1,9}", word) for word in text.split()):
-        return lm.encode([int(word) for word in text.split()])
-    return lm.encode(text)
+class AnswerBody(PromptBody):
+    answer: Text = ""  # one token; without it, the likeliest
+    minus: Text = ""
+
+
+class PatchBody(AnswerBody):
+    source: Text = ""
+    site: str = "residual"
+    first_layer: int = 0

@@ -1,28 +1,38 @@
 """The page's files and its data routes. Every request carries its whole prompt, so the server keeps no sessions."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from glassgpt.api import Model
 from glassgpt.server.errors import ApiError
 from glassgpt.server.explorer import views
-from glassgpt.server.explorer.bodies import AttentionBody, InspectBody, SamplingBody
-from glassgpt.server.models import Served
+from glassgpt.server.explorer.bodies import AnswerBody, AttentionBody, InspectBody, PatchBody, PromptBody, SamplingBody
+from glassgpt.server.explorer.describing import describe
+from glassgpt.server.explorer.prompts import Data, window
+from glassgpt.server.models import Served, Workers
 from glassgpt.server.responses import EventStream, Json
+from glassgpt.server.worker import Worker
+
+B = TypeVar("B", bound=PromptBody)
 
 # Named here because Windows' own table may call a script plain text, which browsers refuse to run.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 FILES = {file.name: file for file in files(__package__).joinpath("static").iterdir()}
+# Only a notebook on the user's own machine may show the page in a frame.
+NOTEBOOKS = "http://localhost:* http://127.0.0.1:* vscode-webview: vscode-file:"
 HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    "Content-Security-Policy": f"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors {NOTEBOOKS}",
     "Cache-Control": "no-cache",
 }
 
 router = APIRouter()
+_descriptions = WeakKeyDictionary[Worker, Data]()
 
 
 @router.get("/", include_in_schema=False)
@@ -39,41 +49,72 @@ async def static(name: str) -> Response:
 
 @router.get("/explorer/models")
 async def models(workers: Served) -> Json:
-    """Each model's sizes."""
-    return Json([views.describe(name, worker.model) for name, worker in workers.items()])
+    """Each model's sizes, and a stamp that changes when the model does."""
+    return Json([await description(worker) for worker in workers.values()])
 
 
 @router.post("/explorer/inspect")
 async def inspect(body: InspectBody, workers: Served) -> Json:
-    """Everything that the page shows for a prompt, from one forward pass."""
-    worker = workers.pick(body.model)
-    return Json(await worker.call(lambda: views.inspect(worker.model, body)))
+    """What the page shows for every prompt, from one forward pass."""
+    return await answer(views.inspect, body, workers)
 
 
 @router.post("/explorer/attention")
 async def attention(body: AttentionBody, workers: Served) -> Json:
     """Another head, for a prompt too long to have been sent them all."""
-    worker = workers.pick(body.model)
-    return Json(await worker.call(lambda: views.attention(worker.model, body)))
+    return await answer(views.attention, body, workers)
 
 
 @router.post("/explorer/next")
 async def next_token(body: SamplingBody, workers: Served) -> Json:
     """The next token's chances under other sampling settings."""
-    worker = workers.pick(body.model)
-    return Json(await worker.call(lambda: views.next_token(worker.model, body)))
+    return await answer(views.next_token, body, workers)
+
+
+@router.post("/explorer/attribution")
+async def attribution(body: AnswerBody, workers: Served) -> Json:
+    """What each head adds to a token's logit."""
+    return await answer(views.attribution, body, workers)
+
+
+@router.post("/explorer/patch")
+async def patch(body: PatchBody, workers: Served) -> Json:
+    """A few layers of the patching map, from `first_layer` on."""
+    return await answer(views.patch, body, workers)
 
 
 @router.post("/explorer/continue", response_class=Response)
 async def continue_text(body: SamplingBody, workers: Served) -> EventStream:
     """A continuation as server-sent events, one for each token, with its surprisal."""
-    worker = workers.pick(body.model)
+    worker = await pick(body, workers)
     lm = worker.model
-    request = await worker.call(lambda: lm.request(body.ids(lm), body.sampling(), alternatives=0))
+    stream = await worker.call(
+        lambda: lm.prepare(window(lm, body)[0], body.sampling(), edits=body.edits(lm), alternatives=0)
+    )
 
     async def tokens() -> AsyncGenerator[list[Any], None]:
-        with worker.submit([request]) as job:
+        with worker.submit([stream]) as job:
             async for [update] in job:
-                yield [views.written(lm, entry) for entry in request.logprobs[update.new]]
+                entries = enumerate(stream.logprobs[update.new], len(stream.prompt_ids) + update.new.start)
+                yield [views.written(lm, entry, before) for before, entry in entries]
 
     return EventStream(tokens())
+
+
+async def answer(view: Callable[[Model, B], Any], body: B, workers: Workers) -> Json:
+    worker = await pick(body, workers)
+    return Json(await worker.call(lambda: view(worker.model, body)))
+
+
+async def pick(body: PromptBody, workers: Workers) -> Worker:
+    """A page may outlive its server. It must then not put a new model's numbers beside the old one's."""
+    worker = workers.pick(body.model)
+    if body.stamp not in (None, (await description(worker))["stamp"]):
+        raise ApiError(409, f"{worker.name} is no longer the model that the page shows", "stamp", "model_changed")
+    return worker
+
+
+async def description(worker: Worker) -> Data:
+    if worker not in _descriptions:
+        _descriptions[worker] = await worker.call(lambda: describe(worker.name, worker.model))
+    return _descriptions[worker]

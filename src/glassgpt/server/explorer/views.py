@@ -1,111 +1,148 @@
-"""The data behind each part of the page. Whatever runs the model is called on the model's thread."""
+"""The data behind each card of the page, taken from `Model` and put in the form that the page draws."""
 
 import math
 from base64 import b64encode
-from typing import Any
+from itertools import product
 
 import numpy as np
 
 from glassgpt.api import Model
 from glassgpt.backend import Floats
-from glassgpt.config import ModelConfig
 from glassgpt.decoding.request import TokenLogprob
 from glassgpt.decoding.sampling import RAW, Sampling, likeliest
-from glassgpt.errors import GlassGPTError
-from glassgpt.inspection import Inspection, all_heads, check_heads
-from glassgpt.server.explorer.bodies import AttentionBody, InspectBody, SamplingBody
-from glassgpt.summary.counts import count_parameters
-from glassgpt.summary.stages import expected_shapes
-
-Data = dict[str, Any]
+from glassgpt.edits import Edit, check_heads
+from glassgpt.errors import GlassGPTError, check_int
+from glassgpt.inspection import Inspection
+from glassgpt.server.explorer.bodies import AnswerBody, AttentionBody, InspectBody, PatchBody, SamplingBody
+from glassgpt.server.explorer.pipeline import pipeline
+from glassgpt.server.explorer.prompts import Data, as_ids, differences, token, window
 
 BARS, LENS_TOP = 10, 3
-ALL_HEADS_WEIGHTS = 12 * 12 * 64**2  # up to this many, every head is sent: 64 tokens of gpt2
+ALL_HEADS_WEIGHTS = 32 * 15 * 64**2  # up to this many, every head is sent: 116 tokens of gpt2
 MAX_ATTENTION_TOKENS = 2048
-EXAMPLES = [
-    "When Mary and John went to the store, John gave a drink to",
-    "The Eiffel Tower is in the city of",
-    "Every effort moves you",
-    "one, two, three, four,",
-]
-
-
-def describe(name: str, lm: Model) -> Data:
-    config = lm.config
-    return {
-        "name": name,
-        "layers": config.n_layers,
-        "heads": config.n_heads,
-        "width": config.emb_dim,
-        "context": config.context_length,
-        "parameters": config.parameter_count,
-        "examples": [text for text in EXAMPLES if can_read(lm, text)],
-    }
-
-
-def can_read(lm: Model, text: str) -> bool:
-    try:
-        lm.encode(text)
-    except GlassGPTError:
-        return False
-    return True
+MAX_PATCH_TOKENS, MAX_PATCHED = 512, 64  # in a prompt, and from the first difference on
+PATCH_BUDGET = 600  # about how many tokens one request reads, so that other requests get their turns during a sweep
 
 
 def inspect(lm: Model, body: InspectBody) -> Data:
-    sampling = body.sampling()
-    seen, heads = trace(lm, body)
+    sampling, (ids, dropped) = body.sampling(), window(lm, body)
+    data = {"tokens": [token(lm, i) for i in ids], "dropped": dropped, "differences": differences(lm, body, ids)}
+    if lm.checkpoint.difference:
+        return data | {"next": next_token(lm, body)}
+    seen = lm.inspect(ids, edits=body.edits(lm))
+    heads = weights(seen, body)  # first, as its pass records the hidden states too
     logits = seen.read_out(seen.hidden_states[:, -1])  # the last position's, after the embeddings and each block
-    return {
-        "tokens": [token(lm, i) for i in seen.ids],
-        "dropped": seen.dropped,
-        "pipeline": pipeline(lm.config, len(seen.ids)),
+    return data | {
+        "pipeline": pipeline(lm.config, len(ids)),
         "attention": heads,
         "lens": lens(lm, logits),
-        "next": bars(lm, logits[-1], sampling),
+        "next": bars(lm, sampling, logits[-1], last_logits(lm, ids) if body.off else None),
     }
 
 
 def attention(lm: Model, body: AttentionBody) -> list[Data]:
-    return trace(lm, body)[1]
+    return weights(lm.inspect(window(lm, body)[0], edits=body.edits(lm)), body)
 
 
 def next_token(lm: Model, body: SamplingBody) -> Data:
-    sampling = body.sampling()
-    return bars(lm, lm.scheduler.logits(lm.window(body.ids(lm))[0], 1)[0], sampling)
+    sampling, (ids, _) = body.sampling(), window(lm, body)
+    return bars(lm, sampling, last_logits(lm, ids, body.edits(lm)), last_logits(lm, ids) if body.off else None)
 
 
-def trace(lm: Model, body: AttentionBody) -> tuple[Inspection, list[Data]]:
-    ids, dropped = lm.window(body.ids(lm))
-    watch = check_heads([(body.layer, body.head)], lm.config)
-    if len(ids) > MAX_ATTENTION_TOKENS:
-        watch = []
-    elif lm.config.n_layers * lm.config.n_heads * len(ids) ** 2 <= ALL_HEADS_WEIGHTS:
-        watch = all_heads(lm.config)
-    seen = Inspection(lm.checkpoint, lm.scheduler, ids, dropped, watch=watch)
-    # Each head's lower triangle, row by row, in 65,535ths.
-    weights = seen.attention_of(watch)[:, np.tri(len(ids), dtype=bool)] if watch else np.empty(0)
-    packed = [b64encode(row.tobytes()).decode() for row in np.rint(np.nan_to_num(weights) * 65535).astype("<u2")]
-    return seen, [{"layer": at[0], "head": at[1], "weights": text} for at, text in zip(watch, packed, strict=True)]
+def attribution(lm: Model, body: AnswerBody) -> Data:
+    ids, _ = window(lm, body)
+    parts = lm.inspect(ids, edits=body.edits(lm)).attribution(*contrast(lm, body, ids))
+    return {"answer": parts.answer, "minus": parts.minus, "total": parts.total, "heads": parts.heads.tolist()}
 
 
-def token(lm: Model, token_id: int, **facts: float) -> Data:
-    spelling = {"text": lm.tokenizer.token_text(token_id), "bytes": list(lm.tokenizer.token_bytes(token_id))}
-    return {"id": token_id, **spelling, **facts}
-
-
-def written(lm: Model, entry: TokenLogprob) -> Data:
-    return token(lm, entry.id, surprisal=-entry.logprob / math.log(2))
-
-
-def bars(lm: Model, row: Floats, sampling: Sampling) -> Data:
-    """`probability` is the chance of being drawn under the settings, and `raw` the model's own."""
-    raw, chances, best = RAW.probabilities(row), sampling.probabilities(row), likeliest(row, BARS)
-    others = np.delete(chances, best)
+def patch(lm: Model, body: PatchBody) -> Data:
+    """The next few layers of a sweep."""
+    target, source = window(lm, body)[0], window(lm, body.model_copy(update={"text": body.source}))[0]
+    if len(source) != len(target):
+        raise GlassGPTError(
+            f"the two prompts need as many tokens; this has {len(source):,} and the first {len(target):,}"
+        )
+    alike = next((i for i, (ours, theirs) in enumerate(zip(target, source, strict=True)) if ours != theirs), None)
+    if alike is None:
+        raise GlassGPTError("the two prompts are the same; change a word in this one")
+    patched, count = len(target) - alike, lm.config.n_layers
+    if len(target) > MAX_PATCH_TOKENS or patched > MAX_PATCHED:
+        raise GlassGPTError(
+            f"the page patches prompts of {MAX_PATCH_TOKENS} tokens at most, that differ only in their last "
+            f"{MAX_PATCHED}; use lm.patch in Python"
+        )
+    first = check_int("first_layer", body.first_layer, 0, count - 1)
+    layers = range(first, count)[: max(1, PATCH_BUDGET // (patched * max(patched // 2, lm.config.n_heads)))]
+    sweep = lm.patch(source, target, *contrast(lm, body, target), body.site, layers=layers, edits=body.edits(lm))
+    start = alike if sweep.tokens and len(target) > 24 else 0  # a long common start would be columns of nothing
+    pairs = [
+        {"target": token(lm, ours), "source": token(lm, theirs)} for ours, theirs in zip(target, source, strict=True)
+    ]
     return {
-        "top": [token(lm, i, probability=float(chances[i]), raw=float(raw[i])) for i in best],
-        "others": int(np.count_nonzero(others)),
-        "remainder": float(others.sum()),
+        "answer": sweep.answer,
+        "minus": sweep.minus,
+        "source": sweep.source,
+        "target": sweep.target,
+        "changes": (sweep.effects[:, start:] - sweep.target).tolist(),
+        "start": start,
+        "tokens": pairs[start:] if sweep.tokens else None,
     }
+
+
+def contrast(lm: Model, body: AnswerBody, ids: list[int]) -> tuple[str | int, str | int | None]:
+    """The default answer is the unchanged model's, so that it stays the same as heads are switched off."""
+
+    def one(text: str) -> str | int:
+        typed = as_ids(lm, text)
+        return typed[0] if isinstance(typed, list) and len(typed) == 1 else text
+
+    return one(body.answer) if body.answer else lm.predict(ids, 1).top[0].id, one(body.minus) if body.minus else None
+
+
+def weights(seen: Inspection, body: AttentionBody) -> list[Data]:
+    """Each head's lower triangle, row by row, in 65,535ths."""
+    config, length = seen.config, len(seen.ids)
+    heads = check_heads([(body.layer, body.head)], config)
+    if length > MAX_ATTENTION_TOKENS:
+        return []
+    if config.n_layers * config.n_heads * length**2 <= ALL_HEADS_WEIGHTS:
+        heads = list(product(range(config.n_layers), range(config.n_heads)))
+    triangles = np.rint(np.nan_to_num(seen.attention_of(heads)[:, np.tri(length, dtype=bool)]) * 65535).astype("<u2")
+    return [
+        {"layer": layer, "head": head, "weights": b64encode(triangle.tobytes()).decode()}
+        for (layer, head), triangle in zip(heads, triangles, strict=True)
+    ]
+
+
+def last_logits(lm: Model, ids: list[int], edits: list[Edit] | None = None) -> Floats:
+    """Less a constant, which no sampling setting notices."""
+    with np.errstate(divide="ignore"):
+        return np.log(lm.predict(ids, 0, edits=edits).probabilities)
+
+
+def written(lm: Model, entry: TokenLogprob, before: int) -> Data:
+    """A new token, which follows `before` others. Past the context, the model reads only the last part of those."""
+    return token(lm, entry.id, surprisal=-entry.logprob / math.log(2), slid=before > lm.context)
+
+
+def bars(lm: Model, sampling: Sampling, row: Floats, unchanged: Floats | None) -> Data:
+    """`probability` is the chance of being drawn under the settings, and `raw` the model's own.
+
+    With heads off, `unchanged` is the chance with all of them on, and tokens that were likely then keep their bars.
+    """
+    raw, chances = RAW.probabilities(row), sampling.probabilities(row)
+    best = likeliest(
+        row if unchanged is None else np.maximum(raw, RAW.probabilities(unchanged)).astype(np.float32), BARS
+    )
+    top = [token(lm, i, probability=float(chances[i]), raw=float(raw[i])) for i in best]
+    others = np.delete(chances, best)
+    rest = {"count": int(np.count_nonzero(others)), "probability": float(others.sum())}
+    if unchanged is not None:
+        before = sampling.probabilities(unchanged)
+        for bar in top:
+            bar["unchanged"] = float(before[bar["id"]])
+        rest["unchanged"] = float(np.delete(before, best).sum())
+    return {"top": top, "others": rest}
 
 
 def lens(lm: Model, logits: Floats) -> list[Data]:
@@ -116,28 +153,3 @@ def lens(lm: Model, logits: Floats) -> list[Data]:
         top = [token(lm, i, probability=float(chances[i])) for i in likeliest(row, LENS_TOP)]
         layers.append({"top": top, "rank": 1 + int(np.count_nonzero(row > row[winner]))})
     return layers
-
-
-def pipeline(config: ModelConfig, tokens: int) -> dict[str, Data]:
-    """Each step's output shape for one sequence, and its parameters. Those inside the blocks count one block."""
-    shapes, parameters = expected_shapes(config, 1, tokens), count_parameters(config)
-    parts = parameters.components | parameters.block
-
-    def step(stage: str, *names: str) -> Data:
-        counts = [parts[name] for name in names]
-        return {
-            "shape": shapes[stage][1:],
-            "parameters": sum(part.count for part in counts),
-            "arithmetic": " + ".join(part.arithmetic for part in counts),
-        }
-
-    return {
-        "embed": step("input of the blocks", "token embedding", "position embedding"),
-        "block": step("block output", *parameters.block),
-        "attention": step("attention output", "attention"),
-        "widen": step("feed-forward, widened", "widen"),
-        "narrow": step("feed-forward, narrowed", "narrow"),
-        "norm": step("final norm", "final norm"),
-        "head": step("logits", "head"),
-        "softmax": step("last position's logits"),
-    }

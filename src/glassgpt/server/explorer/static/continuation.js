@@ -1,57 +1,109 @@
 // A streamed continuation, coloured by surprisal.
 
-import { counted, element, styled } from "./dom.js";
+import { clamp, counted, element, onArrows, styled } from "./dom.js";
 import { events } from "./server.js";
-import { prose, runs, spell } from "./tokens.js";
+import { same } from "./state.js";
+import { decode, label, prose, runs, spell } from "./tokens.js";
 
 const DARKEST_BITS = 16;
 const LEAD_CHARACTERS = 120;
 
-const bits = (tokens) => tokens.reduce((sum, token) => sum + token.surprisal, 0);
+const bits = (tokens) => tokens.reduce((sum, token) => sum + (token.surprisal ?? 0), 0);
+const asBytes = (token) => ({ ...token, text: token.bytes.map((byte) => `\\x${byte.toString(16)}`).join("") });
 
 export class Continuation {
   tokens = [];
+  runs = [];
+  chosen = null; // the run whose surprisal is read out
+  writing = null; // stops the text while it is being written
 
-  constructor(card, onAdd) {
-    this.card = card;
-    this.button = card.querySelector("button");
-    this.button.onclick = () => onAdd(this.tokens);
+  constructor(card, onAdd, onWriting) {
+    Object.assign(this, { card, onWriting });
+    this.find = (selector) => card.querySelector(selector);
+    this.find("button").onclick = () => {
+      card.hidden = true;
+      onAdd(this.tokens);
+    };
+    const text = this.find(".text");
+    text.onpointerover = text.onpointerdown = (event) => {
+      const index = [...text.querySelectorAll(".written")].indexOf(event.target);
+      if (index >= 0) this.choose(index);
+    };
+    onArrows(text, (down, across) => this.choose(clamp((this.chosen ?? -1) + down + across, this.runs.length)));
   }
 
-  /** Returns when the text ends or `signal` stops it. */
-  async write(body, prompt, signal) {
-    const lead = prompt.length > LEAD_CHARACTERS ? `…${[...prompt].slice(-LEAD_CHARACTERS).join("")}` : prompt;
-    this.tokens = [];
+  /** Returns when the text ends or is stopped. */
+  async write(basis, sampling) {
+    this.stop();
+    const writing = new AbortController();
+    Object.assign(this, { basis, writing, tokens: [], chosen: null });
+    this.setLead(basis);
     this.card.hidden = false;
     this.card.ariaBusy = true;
-    this.show(lead);
-    this.card.scrollIntoView({ block: "nearest" });
+    this.compare(basis);
+    this.onWriting();
+    this.show();
     try {
-      for await (const batch of events("continue", body, signal)) {
+      for await (const batch of events("continue", { ...basis, ...sampling }, writing.signal)) {
         this.tokens.push(...batch);
-        this.show(lead);
+        this.show();
       }
     } catch (error) {
-      if (!signal.aborted) throw error;
+      if (!writing.signal.aborted) throw error;
     } finally {
-      this.card.ariaBusy = false;
+      if (this.writing === writing) this.stop();
     }
   }
 
-  show(lead) {
-    const spans = runs(this.tokens).map((run) => {
-      const span = element("span", "written", prose(run));
+  stop() {
+    this.writing?.abort();
+    this.writing = null;
+    this.card.ariaBusy = false;
+    this.onWriting();
+  }
+
+  /** After a click on a bar or a head, the text fades but keeps its place, so that nothing moves under the pointer. */
+  compare(basis) {
+    if (!this.basis) return;
+    const outdated = !same(basis, this.basis);
+    if (outdated) this.stop();
+    if (basis.text !== this.basis.text || basis.chat !== this.basis.chat) this.card.hidden = true;
+    this.card.classList.toggle("outdated", outdated);
+    this.find("button").disabled = outdated || this.tokens.length === 0;
+  }
+
+  /** The end of the prompt. A character that it leaves unfinished goes with the new tokens, which finish it. */
+  setLead({ text, appended, chat }) {
+    const last = runs(appended).at(-1)?.tokens ?? [];
+    const whole = new TextEncoder().encode(decode(last)).length;
+    const unfinished = last.flatMap((token) => token.bytes).slice(whole);
+    this.begun = unfinished.length ? [asBytes({ bytes: unfinished })] : [];
+    const characters = [...(text + (chat ? "\n" : "") + decode(appended))];
+    this.lead = (characters.length > LEAD_CHARACTERS ? "…" : "") + characters.slice(-LEAD_CHARACTERS).join("");
+  }
+
+  show() {
+    this.runs = runs([...this.begun, ...this.tokens]);
+    const slid = this.runs.findIndex((run) => run.tokens.some((token) => token.slid));
+    const spans = this.runs.map((run, i) => {
+      const span = element("span", i === slid ? "written slid" : "written", prose(run));
       span.title = `${run.tokens.map(spell).join(" ")}: ${bits(run.tokens).toFixed(2)} bits`;
       return styled(span, { share: Math.min(1, bits(run.tokens) / DARKEST_BITS) });
     });
-    this.card.querySelector(".text").replaceChildren(element("bdi", "lead", lead), ...spans);
+    this.find(".text").replaceChildren(element("bdi", "lead", this.lead), ...spans);
+    this.find(".note").hidden = slid < 0;
     const count = this.tokens.length;
     const mean = count ? `${counted(count, "token")}, mean ${(bits(this.tokens) / count).toFixed(2)} bits` : "";
-    this.card.querySelector(".readout").textContent = mean;
-    this.button.disabled = count === 0;
+    this.find(".mean").textContent = mean;
+    this.find("button").disabled = count === 0;
+    this.choose(this.chosen);
   }
 
-  hide() {
-    this.card.hidden = true;
+  choose(index) {
+    this.chosen = index;
+    this.card.querySelectorAll(".written").forEach((span, i) => span.classList.toggle("current", i === index));
+    const run = this.runs[index];
+    const parts = run ? [...run.tokens.map(label), ` ${bits(run.tokens).toFixed(2)} bits`] : [];
+    this.find(".readout").replaceChildren(...parts);
   }
 }

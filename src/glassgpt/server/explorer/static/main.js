@@ -1,99 +1,127 @@
-// The controls, which all models' panels share.
+// The controls that all models share, and keeping up with the server's list of models.
 
-import { report } from "./dom.js";
+import { fillIn, Message } from "./dom.js";
 import { Panel } from "./panel.js";
-import { get } from "./server.js";
-import { decode } from "./tokens.js";
+import { boxText, canUndo, replace, type, undo } from "./prompt.js";
+import { get, peek } from "./server.js";
+import { change, same, start, state } from "./state.js";
+import { recall, remember } from "./storage.js";
+
+const CHECK_INTERVAL = 5000; // milliseconds
 
 const find = (selector) => document.querySelector(selector);
 const box = find("#prompt");
+const sliders = { temperature: find("#temperature"), top_k: find("#top-k"), top_p: find("#top-p") };
+const failure = new Message("error failure", "Try again");
+const notice = new Message("notice", "Close");
 
+let models = [];
 let panels = [];
 let examples = [];
-let typed = "";
-let appended = []; // a list of tokens for each click; the box shows `typed` and then these
-let writing = null; // stops the continuations while they run
 
-const controls = {
-  prompt: () => ({ text: typed, appended: appended.flat().map(({ id, bytes }) => ({ id, bytes })) }),
-  sampling: () => ({ temperature: find("#temperature").valueAsNumber, top_k: limit("#top-k"), top_p: limit("#top-p") }),
-  append: (tokens) => setPrompt(typed, [...appended, [...tokens]]),
-};
-
-/** A slider that is off at its right end. */
-function limit(selector) {
-  const slider = find(selector);
-  return slider.value === slider.max ? null : slider.valueAsNumber;
-}
-
-function setPrompt(text, tokens = []) {
-  [typed, appended] = [text, tokens];
-  const whole = typed + decode(appended.flat());
-  if (box.value !== whole) {
-    box.value = whole;
+function draw() {
+  if (state.text === null && models.length) return change({ text: examples[0] ?? "" });
+  if (box.value !== boxText().replace(/\r\n?/g, "\n")) {
+    box.value = boxText();
     box.scrollTop = box.scrollHeight;
   }
-  find("#undo").disabled = appended.length === 0;
-  writing?.abort();
-  for (const panel of panels) {
-    panel.update();
-    panel.continuation.hide();
-  }
-}
-
-function slide() {
-  const { temperature, top_k, top_p } = controls.sampling();
-  const warmth = temperature ? temperature.toFixed(2) : "greedy";
-  const texts = { temperature: warmth, "top-k": top_k, "top-p": top_p?.toFixed(2) };
-  for (const [id, text] of Object.entries(texts)) {
-    find(`output[for=${id}]`).value = find(`#${id}`).ariaValueText = text ?? "off";
+  find("#undo").disabled = !canUndo();
+  find("#chat").checked = state.chat;
+  find("#chat").parentNode.hidden = !state.chat && !models.some((model) => model.chat);
+  const texts = {
+    temperature: state.temperature ? state.temperature.toFixed(2) : "greedy",
+    top_k: state.top_k,
+    top_p: state.top_p?.toFixed(2),
+  };
+  for (const [name, slider] of Object.entries(sliders)) {
+    fillIn(slider, state[name] ?? slider.max);
+    find(`output[for=${slider.id}]`).value = slider.ariaValueText = texts[name] ?? "off";
   }
   for (const panel of panels) panel.update();
 }
 
-async function continueOrStop() {
-  if (writing) return writing.abort();
-  writing = new AbortController();
-  find("#continue").textContent = "Stop";
-  await Promise.all(panels.map((panel) => panel.write(box.value, writing.signal)));
-  find("#continue").textContent = "Continue";
-  writing = null;
+const isWriting = () => panels.some((panel) => panel.continuation.writing);
+
+function drawContinue() {
+  find("#continue").textContent = isWriting() ? "Stop" : "Continue";
+}
+
+function continueOrStop() {
+  const stop = isWriting();
+  for (const panel of panels) {
+    if (stop) panel.continuation.stop();
+    else panel.write();
+  }
+  if (!stop) panels[0].continuation.card.scrollIntoView({ block: "nearest" });
 }
 
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const theme = (document.documentElement.style.colorScheme || system) === "dark" ? "light" : "dark";
   document.documentElement.style.colorScheme = theme;
-  localStorage.setItem("theme", theme === system ? "" : theme);
+  remember("localStorage", "theme", theme === system ? "" : theme);
+}
+
+/** Short names that tell models apart: a letter each, and the parts of their paths that they do not all share. */
+function tags(names) {
+  const paths = names.map((name) => name.split(/[/\\]/));
+  const own = (path) => path.filter((part) => !paths.every((other) => other.includes(part))).join("/");
+  return paths.map((path, i) => `${String.fromCodePoint(65 + i)} · ${own(path) || path.at(-1)}`);
+}
+
+/** Panels are built again whenever a model changes, so that none mixes the numbers of two. */
+function follow(served) {
+  if (!served || same(served, models)) return;
+  if (models.length) notice.show("The server's models have changed. The page now shows the new ones.");
+  for (const panel of panels) panel.close();
+  failure.hide();
+  models = served;
+  const names = models.length > 1 ? tags(models.map((model) => model.name)) : [];
+  panels = models.map(
+    (model, index) => new Panel(model, index, names[index], { onOutdated: connect, onWriting: drawContinue }),
+  );
+  examples = models[0].examples.filter((text) => models.every((model) => model.examples.includes(text)));
+  find("#panels").replaceChildren(...panels.map((panel) => panel.root));
+  find("#example").hidden = examples.length === 0;
+  find("#continue").disabled = false;
+  draw();
 }
 
 async function connect() {
-  report(find("#failure"), null);
-  find("#waiting").hidden = false;
+  failure.hide();
+  find("#waiting").hidden = models.length > 0;
   try {
-    const models = await get("models");
-    panels = models.map((model) => new Panel(model, controls));
-    examples = models[0].examples.filter((text) => models.every((model) => model.examples.includes(text)));
-    find("#panels").replaceChildren(...panels.map((panel) => panel.root));
-    find("#example").hidden = examples.length === 0;
-    find("#continue").disabled = false;
-    setPrompt(box.value || (examples[0] ?? ""));
-    slide();
+    follow(await get("models"));
   } catch (error) {
-    report(find("#failure"), error);
+    failure.show(error.message, connect);
   }
   find("#waiting").hidden = true;
 }
 
-document.documentElement.style.colorScheme = localStorage.getItem("theme") ?? "";
-box.oninput = () => setPrompt(box.value);
+async function check() {
+  if (!document.hidden) follow(await peek("models"));
+}
+
+async function keepChecking() {
+  await check();
+  setTimeout(keepChecking, CHECK_INTERVAL);
+}
+
+document.documentElement.style.colorScheme = recall("localStorage", "theme") ?? "";
+box.oninput = () => type(box.value);
 box.onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) find("#continue").click();
 };
-find("#sampling").oninput = slide;
+for (const [name, slider] of Object.entries(sliders)) {
+  const isOff = () => name !== "temperature" && slider.value === slider.max;
+  slider.oninput = () => change({ [name]: isOff() ? null : slider.valueAsNumber });
+}
+find("#chat").onchange = (event) => replace({ text: boxText(), chat: event.target.checked });
 find("#continue").onclick = continueOrStop;
-find("#undo").onclick = () => setPrompt(typed, appended.slice(0, -1));
-find("#example").onclick = () => setPrompt(examples[(examples.indexOf(typed) + 1) % examples.length]);
+find("#undo").onclick = undo;
+find("#example").onclick = () => replace({ text: examples[(examples.indexOf(state.text) + 1) % examples.length] });
 find("#theme").onclick = switchTheme;
-find("#failure button").onclick = connect;
-connect();
+addEventListener("focus", check);
+start(draw, (text) => notice.show(text));
+await connect();
+setTimeout(keepChecking, CHECK_INTERVAL);

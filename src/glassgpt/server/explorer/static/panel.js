@@ -1,83 +1,178 @@
-// One model's cards, kept in step with the prompt and the sliders.
+// One model's cards, kept in step with the state.
 
 import { Attention } from "./attention.js";
 import { Continuation } from "./continuation.js";
-import { counted, number, report } from "./dom.js";
-import { showBars, showLens, showPipeline } from "./prediction.js";
-import { get } from "./server.js";
+import { clamp, counted, fillIn, Message, number } from "./dom.js";
+import { Heads } from "./heads.js";
+import { Patching } from "./patching.js";
+import { showPipeline } from "./pipeline.js";
+import { showBars, showLens } from "./prediction.js";
+import { append, asked, replace } from "./prompt.js";
+import { get, isOutdated } from "./server.js";
+import { change, changeOwn, ownOf, same, state } from "./state.js";
 import { showTokens } from "./tokens.js";
 
-const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+const sampling = () => ({ temperature: state.temperature, top_k: state.top_k, top_p: state.top_p });
+const contrast = () => ({ answer: state.answer, minus: state.minus });
 
 export class Panel {
-  shown = {}; // the prompt and the sampling settings that the cards show
+  shown = {}; // what the cards were last drawn for
+  error = new Message("error", "Try again");
   running = false;
-  overtaken = false;
+  closed = false;
 
-  /** `controls` gives the current `prompt()` and `sampling()`, and can `append(tokens)`. */
-  constructor(model, controls) {
-    this.model = model;
-    this.controls = controls;
+  /** `tag` tells this model from the others, if there are any. */
+  constructor(model, index, tag, { onOutdated, onWriting }) {
+    Object.assign(this, { model, index, tag, onOutdated });
     this.root = document.querySelector("#panel").content.firstElementChild.cloneNode(true);
     this.find = (selector) => this.root.querySelector(selector);
-    this.attention = new Attention(this.find(".attention"), model, () => this.update());
-    this.continuation = new Continuation(this.find(".continuation"), controls.append);
-    this.find("h2").textContent = this.root.ariaLabel = model.name;
-    this.find(".sizes").textContent = [
-      counted(model.parameters, "parameter"),
-      counted(model.layers, "layer"),
-      counted(model.heads, "head"),
-      `width ${number(model.width)}`,
-      `context ${number(model.context)}`,
-    ].join(" · ");
-    for (const card of this.root.querySelectorAll(".card")) card.dataset.model = model.name;
-    this.find(".error button").onclick = () => this.update();
+    this.continuation = new Continuation(this.find(".continuation"), append, onWriting);
+    this.showName();
+    if (!model.inside) {
+      for (const card of this.root.querySelectorAll(".inside")) card.remove();
+      return;
+    }
+    const choose = (changes) => changeOwn(index, changes);
+    this.heads = new Heads(this.find(".heads"), model.inside, choose);
+    this.attention = new Attention(this.find(".attention"), model.inside, choose);
+    this.patching = new Patching(this.find(".patching"), model.inside);
+    for (const control of this.root.querySelectorAll("[data-field]")) {
+      control.oninput = () => change({ [control.dataset.field]: control.value });
+    }
+  }
+
+  showName() {
+    const { name, context, inside } = this.model;
+    this.find("h2").textContent = this.root.ariaLabel = name;
+    const sizes = inside && [
+      counted(inside.parameters, "parameter"),
+      counted(inside.layers, "layer"),
+      counted(inside.heads, "head"),
+      `width ${number(inside.width)}`,
+    ];
+    const facts = sizes ?? ["your own module, of which only the output can be shown"];
+    this.find(".sizes").textContent = [...facts, `context ${number(context)}`].join(" · ");
+    if (this.tag) for (const card of this.root.querySelectorAll(".card")) card.dataset.model = this.tag;
+  }
+
+  close() {
+    this.closed = true;
+    this.continuation.stop();
+    this.error.hide();
+  }
+
+  /** The chosen head. The address may come from a larger model. */
+  get chosen() {
+    const { layers = 1, heads = 1 } = this.model.inside ?? {};
+    return { layer: clamp(ownOf(this.index).layer, layers), head: clamp(ownOf(this.index).head, heads) };
+  }
+
+  /** What every answer depends on. */
+  get basis() {
+    const off = ownOf(this.index).off.filter((pair) => this.heads?.has(pair));
+    return { model: this.model.name, stamp: this.model.stamp, ...asked(), off };
   }
 
   /** One request at a time: changes made meanwhile become a single further one, so typing needs no delay. */
   async update() {
-    this.overtaken = true;
+    this.draw();
     if (this.running) return;
     this.running = this.root.ariaBusy = true;
-    while (this.overtaken) {
-      this.overtaken = false;
-      const error = await this.fetchChanges().catch((error) => error);
-      report(this.find(".error"), error);
-      this.root.classList.toggle("stale", Boolean(error));
+    let error = null;
+    for (let need = this.need(); need && !this.closed;) {
+      error = await this.meet(need);
+      const next = this.need();
+      need = error && same(next?.body, need.body) ? null : next;
+      if (!next) error = null;
     }
+    this.report(error, () => this.update());
+    this.root.classList.toggle("stale", Boolean(error));
     this.running = this.root.ariaBusy = false;
   }
 
-  async fetchChanges() {
-    const [prompt, sampling] = [this.controls.prompt(), this.controls.sampling()];
-    const body = { model: this.model.name, ...prompt };
-    if (!same(prompt, this.shown.prompt)) {
-      const answer = await get("inspect", { ...body, ...sampling, ...this.attention.chosen });
-      this.shown = { prompt, sampling };
-      this.root.classList.remove("empty");
-      this.showNext(answer.next);
-      showLens(this.find(".lens"), answer.lens);
-      showPipeline(this.find(".pipeline"), answer.pipeline, this.model.layers);
-      this.attention.show(answer.tokens, answer.attention);
-      showTokens(this.find(".tokens"), answer.tokens, answer.dropped);
-      return;
-    }
-    if (!same(sampling, this.shown.sampling)) {
-      this.showNext(await get("next", { ...body, ...sampling }));
-      this.shown.sampling = sampling;
-    }
-    if (this.attention.missing) this.attention.add(await get("attention", { ...body, ...this.attention.chosen }));
+  /** What can be drawn without the server. */
+  draw() {
+    const { basis, chosen } = this;
+    this.root.classList.toggle("behind", !same(basis, this.shown.basis));
+    this.continuation.compare(basis);
+    if (!this.model.inside) return;
+    for (const control of this.root.querySelectorAll("[data-field]")) fillIn(control, state[control.dataset.field]);
+    this.heads.draw(chosen, ownOf(this.index).off, state.colour === "adds" ? { ...basis, ...contrast() } : null);
+    this.attention.draw(chosen, ownOf(this.index).row);
+    this.patching.draw(state.source ? { ...basis, ...contrast(), source: state.source, site: state.site } : null);
   }
 
-  showNext(next) {
-    showBars(this.find(".next"), next, (token) => {
-      if (same(this.controls.prompt(), this.shown.prompt)) this.controls.append([token]); // else the bar is out of date
-    });
+  /** The most urgent request that the cards lack, or null: its `route`, its `body`, and how to `show` the answer. */
+  need() {
+    const { basis, chosen } = this;
+    const settings = sampling();
+    if (!same(basis, this.shown.basis)) {
+      const show = (answer) => this.showInspection(answer, basis, settings);
+      return { route: "inspect", body: { ...basis, ...settings, ...chosen }, show };
+    }
+    if (!same(settings, this.shown.settings)) {
+      return { route: "next", body: { ...basis, ...settings }, show: (answer) => this.showNext(answer, settings) };
+    }
+    if (this.attention?.missing) {
+      return { route: "attention", body: { ...basis, ...chosen }, show: (answer) => this.addWeights(answer) };
+    }
+    return this.heads?.need() ?? this.patching?.need() ?? null;
   }
 
-  async write(lead, signal) {
-    const body = { model: this.model.name, ...this.controls.prompt(), ...this.controls.sampling() };
-    await this.update();
-    await this.continuation.write(body, lead, signal).catch((error) => report(this.find(".error"), error));
+  /** Returns any error that the card itself does not show. */
+  async meet({ route, body, show, refuse }) {
+    try {
+      const answer = await get(route, body);
+      if (!this.closed) show(answer);
+    } catch (error) {
+      if (isOutdated(error)) await this.onOutdated();
+      if (!refuse || error.status !== 400) return error;
+      refuse(error);
+    }
+    this.draw();
+    return null;
+  }
+
+  report(error, retry) {
+    if (!error || this.closed) this.error.hide();
+    else this.error.show(this.tag ? `${this.tag}: ${error.message}` : error.message, retry);
+  }
+
+  /** Something on a card can be acted on only while the card is up to date. */
+  ifCurrent(act) {
+    return (value) => same(this.basis, this.shown.basis) && act(value);
+  }
+
+  showInspection(answer, basis, settings) {
+    this.shown = { basis, tokens: answer.tokens };
+    this.root.classList.remove("empty");
+    showTokens(this.find(".tokens"), answer, basis.chat && !this.model.chat, this.ifCurrent(replace));
+    this.showNext(answer.next, settings);
+    if (!this.model.inside) return;
+    showLens(this.find(".lens"), answer.lens);
+    showPipeline(this.find(".pipeline"), answer.pipeline, this.model.inside.layers);
+    this.attention.showTokens(answer.tokens, answer.attention.length > 0);
+    this.addWeights(answer.attention);
+  }
+
+  addWeights(heads) {
+    this.attention.add(heads);
+    this.heads.showWeights(this.attention.weights, this.shown.tokens.length);
+  }
+
+  showNext(next, settings) {
+    this.shown.settings = settings;
+    showBars(
+      this.find(".next"),
+      next,
+      this.ifCurrent((token) => append([token])),
+    );
+  }
+
+  async write() {
+    this.error.hide();
+    const error = await this.continuation.write(this.basis, sampling()).catch((reason) => reason);
+    if (error && isOutdated(error)) await this.onOutdated();
+    if (error) this.report(error, () => this.update().then(() => this.write()));
   }
 }

@@ -1,36 +1,39 @@
-// The next-token bars, the logit lens and the pipeline.
+// The next-token bars and the logit lens.
 
 import { counted, element, number, percent, styled } from "./dom.js";
 import { label, spell } from "./tokens.js";
 
 /** The buttons are kept from one prompt to the next, so that they keep the keyboard's focus. */
-export function showBars(card, { top, others, remainder }, onPick) {
+export function showBars(card, { top, others }, onPick) {
   const box = card.querySelector(".bars");
   while (box.children.length < top.length) {
-    const track = element("span", "track", element("i"), element("b"));
+    const track = element("span", "track", element("i"), element("u"), element("b"));
     box.append(element("button", "bar", element("span", "name"), track, element("span", "value")));
   }
   top.forEach((token, i) => {
     const bar = box.children[i];
-    fill(bar, label(token), token.probability);
+    fill(bar, label(token), token);
     styled(bar, { raw: token.raw });
     bar.title = `Append ${spell(token)} (id ${token.id}). Before sampling: ${percent(token.raw)}`;
     bar.onclick = () => onPick(token);
   });
-  fill(card.querySelector(".others"), counted(others, "other"), remainder);
+  fill(card.querySelector(".others"), counted(others.count, "other"), others);
+  card.classList.toggle("compared", "unchanged" in others);
 
   // Models side by side share a scale.
-  card.dataset.longest = Math.max(top[0].probability, top[0].raw, remainder);
+  const lengths = [...top, others].flatMap(({ probability, raw = 0, unchanged = 0 }) => [probability, raw, unchanged]);
+  card.dataset.longest = Math.max(...lengths);
   const cards = [...document.querySelectorAll("[data-longest]")];
   const longest = Math.max(...cards.map((other) => other.dataset.longest));
   for (const other of cards) styled(other, { longest });
 }
 
-function fill(bar, name, share) {
+function fill(bar, name, { probability, unchanged }) {
   bar.querySelector(".name").replaceChildren(name);
-  bar.querySelector(".value").textContent = percent(share);
-  bar.classList.toggle("cut", share === 0);
-  styled(bar, { share });
+  const before = unchanged === undefined ? [] : [element("small", "", `${percent(unchanged)} → `)];
+  bar.querySelector(".value").replaceChildren(...before, element("span", "", percent(probability)));
+  bar.classList.toggle("cut", probability === 0);
+  styled(bar, { share: probability, unchanged: unchanged ?? 0 });
 }
 
 export function showLens(card, layers) {
@@ -49,19 +52,7 @@ export function showLens(card, layers) {
     name.scope = "row";
     return element("tr", "", name, ...cells, element("td", rank === 1 ? "rank first" : "rank", number(rank)));
   });
-  card.querySelector("tbody").replaceChildren(...rows);
-}
-
-export function showPipeline(card, steps, layers) {
-  const each = `${number(steps.block.parameters)} each, norms included`;
-  card.querySelector(".block > p").replaceChildren(element("b", "", counted(layers, "block")), ` ${each}`);
-  for (const node of card.querySelectorAll(".step")) {
-    const { shape, parameters, arithmetic } = steps[node.dataset.step];
-    node.replaceChildren(
-      node.firstChild,
-      element("p", "shape", shape.map(number).join(" × ")),
-      element("p", "count", parameters ? number(parameters) : "no parameters"),
-      element("p", "arithmetic", arithmetic.replaceAll(" × ", "\u00a0×\u00a0").replaceAll("+ ", "+\u00a0")),
-    );
-  }
+  const [body, box] = [card.querySelector("tbody"), card.querySelector(".scroll")];
+  if (!body.firstChild) requestAnimationFrame(() => box.scrollTo(0, box.scrollHeight)); // to a deep model's last layers
+  body.replaceChildren(...rows);
 }

@@ -1,20 +1,24 @@
 // Showing tokens, which are runs of bytes and may hold only part of a character.
 
-import { counted, element, number } from "./dom.js";
+import { button, counted, element, number } from "./dom.js";
 
 const MARKS = { " ": "·", "\n": "↵", "\t": "⇥" };
-const INVISIBLE = /[\p{C}\p{Z}]/gu;
+// What draws nothing: controls, spaces, joiners and selectors, a blank Braille cell, and a mark with no letter to sit on.
+const INVISIBLE = /[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]|^\p{Mn}|^\p{Me}/gu;
 const CONTROLS = /[^\P{Cc}\n\t]|\p{Bidi_Control}/gu;
 
 const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
 
 /** A token on its own, with spaces and invisible characters spelled out. */
-export const spell = (token) => token.text.replace(INVISIBLE, (character) => MARKS[character] ?? escaped(character));
+export const spell = (token) => token.text.replace(INVISIBLE, (one) => MARKS[one] ?? escaped(one)) || "∅";
 
 export const label = (token) => element("bdi", "token", spell(token));
 
+const bytesOf = (tokens) => Uint8Array.from(tokens.flatMap((token) => token.bytes));
+
+/** The characters of some tokens. One that they leave unfinished is left out. */
 export function decode(tokens) {
-  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(Uint8Array.from(tokens.flatMap((token) => token.bytes)));
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytesOf(tokens), { stream: true });
 }
 
 /** Tokens in the shortest runs that split no character. */
@@ -28,20 +32,43 @@ export function runs(tokens) {
   return result;
 }
 
-/** A run as it reads in running text. */
-export const prose = (run) => decode(run.tokens).replace(CONTROLS, escaped).replaceAll("\n", "↵\n");
+/** A run's characters or, if its bytes make none, the bytes. */
+function textOf(run) {
+  try {
+    return new TextDecoder("utf-8", { ignoreBOM: true, fatal: true }).decode(bytesOf(run.tokens));
+  } catch {
+    return run.tokens.map((token) => token.text).join("");
+  }
+}
 
-export function showTokens(card, tokens, dropped) {
-  const cut = dropped ? ` The context is full, so ${counted(dropped, "token")} fell off the front.` : "";
-  card.querySelector(".about").textContent = `${counted(tokens.length, "token")}, each with its id.${cut}`;
+/** A run as it reads in running text. */
+export const prose = (run) => textOf(run).replace(CONTROLS, escaped).replaceAll("\n", "↵\n");
+
+/** The box has one height, and holds the notes too, so that the bars below it never move. */
+export function showTokens(card, { tokens, dropped, differences }, unworded, onRetokenise) {
+  const differing = new Set(differences?.positions);
   const chips = runs(tokens).map((run) => {
-    const parts = run.tokens.map((token) => element("span", "chip", label(token), element("small", "", token.id)));
+    const parts = run.tokens.map((token, i) => {
+      const className = differing.has(run.start + i) ? "chip differs" : "chip";
+      return element("span", className, label(token), element("small", "", token.id));
+    });
     if (parts.length === 1) return parts[0];
-    const whole = element("span", "whole", label({ text: decode(run.tokens) }), ...parts);
+    const whole = element("span", "whole", label({ text: textOf(run) }), ...parts);
     whole.title = `${number(parts.length)} tokens share these bytes`;
     return whole;
   });
+  const note = (...children) => chips.push(element("p", "note", ...children));
+  if (dropped) note(`The context is full, so ${counted(dropped, "token")} fell off the front.`);
+  if (unworded) note("This model has no chat template, so it reads the plain text.");
+  if (differences) {
+    const why = element("span", "", "Typed, this text gives other tokens than the marked ones, and so other numbers.");
+    note(
+      why,
+      button("retokenise", () => onRetokenise(differences), "Re-tokenise"),
+    );
+  }
+  card.querySelector(".about").textContent = `${counted(tokens.length, "token")}, each with its id.`;
   const box = card.querySelector(".chips");
   box.replaceChildren(...chips);
-  if (tokens.length > 40) box.scrollTop = box.scrollHeight; // the end is where the prediction is made
+  requestAnimationFrame(() => box.scrollTo(0, box.scrollHeight)); // the end is where the prediction is made
 }
