@@ -30,8 +30,9 @@ from glassgpt.cpu.simd import (
 from glassgpt.cpu.target import BLOCK
 
 NOTHING = -1e30  # the logit of a padding column
-SCREENED = 192  # tokens that the 2-bit head passes on at first
-DOUBT = 3.0  # and then any that are within this many of its errors of making the list
+SCREENED = 320  # tokens that the 2-bit head passes on at first
+DOUBT = 2.5  # and then any that are within this many of its errors of making the list,
+SPREAD = 6.0  # with a logit this close to the best
 GROUPS = 1024
 WISH = np.dtype([("coldness", "f4"), ("weigh", "i4"), ("key", "u8"), ("start", "i8"), ("stop", "i8")])
 Rescoring = tuple[np.ndarray, np.ndarray, Quantised]  # the int8 rows, if there is a screen; their scales; the inputs
@@ -61,7 +62,7 @@ def make_shortlist(row: np.ndarray, size: int, lists: Shortlists, r: int, exact:
         first_bar = cutoff(row, SCREENED, room)
         mark(row, first_bar, marks)
         error = rescore(exact, r, ids[: collect(marks, size, ids)], row)
-        bar = cutoff(row, SHORTLIST, room) - DOUBT * error
+        bar = max(cutoff(row, SHORTLIST, room), highest(room[:GROUPS]) - SPREAD) - DOUBT * error
         if bar < first_bar:
             for i in range(0, len(row), BLOCK):
                 addresses_at(marks)[i // BLOCK] = ~(
