@@ -6,7 +6,6 @@ import pytest
 import torch
 from support import character_tokenizer, random_module
 
-import glassgpt
 from glassgpt import Edit, GlassGPTError
 from glassgpt.decoding.sampling import Sampling
 
@@ -40,7 +39,6 @@ def test_predict(tiny):
     result, logits = tiny.predict("Hello", top=1000), tiny.logits("Hello")[-1]
     np.testing.assert_allclose(result.probabilities, np.exp(logits) / np.exp(logits).sum(), atol=1e-6)
     assert [token.id for token in result.top] == np.argsort(-logits).tolist()
-
 
 
 def chance(module, prompt, text):

@@ -49,7 +49,7 @@ class Model:
         self._hinted = False
 
     def __repr__(self) -> str:
-        if getattr(self.checkpoint, "difference", None):
+        if self.checkpoint.difference:
             return f"Model(a module of your own: {self.checkpoint.difference})"
         return f"Model({', '.join(f'{name}={value!r}' for name, value in self.config.changed().items())})"
 
@@ -313,7 +313,7 @@ class Model:
         return Edits.check(self._list_edits(edits), self.config, length, new_tokens, dropped)
 
     def _list_edits(self, edits: AnyEdits) -> list[Edit]:
-        if (edits := list_edits(edits)) and hasattr(self.checkpoint, "require_stock"):
+        if edits := list_edits(edits):
             self.checkpoint.require_stock("an edit")
         return edits
 

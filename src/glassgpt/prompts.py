@@ -24,9 +24,7 @@ class Prompts:
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
-        source = chat_source(
-            getattr(self._checkpoint, "chat_template", None), self._checkpoint.template, self.tokenizer
-        )
+        source = chat_source(self._checkpoint.chat_template, self._checkpoint.template, self.tokenizer)
         return None if source is None else ChatTemplate(source, self.tokenizer)
 
     def encode(self, prompt: Prompt) -> list[int]:

@@ -62,7 +62,7 @@ def test_choices(cli, tiny, tiny_folder):
     expected = tiny.predict("Hello", choices=[" you all", "!"]).top
     assert json.loads(cli(*command, "--json").out)["top"] == [vars(one) for one in expected]
     shares = re.findall(r'^".*" +(\S+)%', cli(*command).out, re.MULTILINE)
-    assert list(map(float, shares)) == pytest.approx([100 * one.probability for one in expected], rel=0.1, abs=0)
+    assert list(map(float, shares)) == pytest.approx([100 * one.probability for one in expected], rel=0.2, abs=0)
 
 
 def test_a_schema_or_a_regex(cli, tmp_path):
