@@ -1,5 +1,7 @@
 """The kernels against glassgpt.nn. test_targets.py runs this file again for other instruction sets."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,9 @@ from hypothesis import strategies as st
 from support import random_module
 
 import glassgpt
-from glassgpt.backend import SHORTLIST, Segment
+from glassgpt.backend import SHORTLIST, Hook, Segment
 from glassgpt.config import ACTIVATIONS
-from glassgpt.cpu import engine
+from glassgpt.cpu import CpuBackend, engine, target
 
 FLAGS = "qkv_bias", "out_bias", "ff_bias", "norm_bias", "head_bias", "tie_weights", "scale_by_layer"
 MODERN = "qk_norm", "gated", "parallel_residual"
@@ -131,3 +133,46 @@ def test_a_uniform_model_keeps_all_its_ties():
 def test_kernels_are_not_given_what_does_not_fit(tiny, segment):
     with pytest.raises(IndexError):
         tiny.backend.forward([segment])
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_an_overflow_in_one_sequence_harms_no_other(precision):
+    backend = glassgpt.load(random_module(emb_dim=70, head_dim=35, qk_norm=True), precision).backend
+    expected = backend.forward([Segment(0, 0, [1, 2, 3], 3)]).array()
+    spoiled = Segment(1, 0, list(range(40)), 1, [Hook("residual", 0, lambda _, x: x.fill(np.nan))])
+    np.testing.assert_array_equal(backend.forward([spoiled, Segment(0, 0, [1, 2, 3], 3)]).array()[1:], expected)
+    np.testing.assert_array_equal(backend.forward([Segment(1, 0, [1, 2, 3], 3)]).array(), expected)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_weights_give_float32s_bits_from_half_the_bytes(dtype, tied):
+    module = random_module(emb_dim=200, hidden_dim=600, vocab_size=700, context_length=30, tie_weights=tied, gated=True)
+    module.trf_blocks[0].ff.up.weight.data[:9] *= 1e-5  # subnormal in float16
+    wide = glassgpt.load(module.to(getattr(torch, dtype)).float())
+    narrow = replace(wide.checkpoint, tensors={k: replace(t, dtype=dtype) for k, t in wide.checkpoint.tensors.items()})
+    backend, ids = CpuBackend.open(narrow, "exact", 2, None), random_ids(module)
+    np.testing.assert_array_equal(backend.forward([Segment(0, 0, ids, 30)]).array(), wide.logits(ids))
+    assert backend.weights.size < 0.55 * wide.backend.weights.size or (dtype == "float16" and not target.HALF_FLOATS)
+
+
+def test_the_draft_models_cache_follows_the_exact_one(monkeypatch):
+    monkeypatch.setattr("glassgpt.cpu.backend.DRAFT_FROM", 0)
+    module = random_module(context_length=300, emb_dim=70, n_heads=4, n_kv_heads=2, head_dim=18, positions="rotary")
+    backend, (ids, other) = glassgpt.load(module).backend, (random_ids(module, seed) for seed in (0, 1))
+    backend.calibrate()
+
+    def check(slot, text):
+        drafted = backend.drafter().forward([Segment(slot, len(text) - 1, text[-1:], 1)]).array()[0]
+        assert np.abs(drafted - reference(module, text)[-1]).max() < 0.15
+
+    backend.forward([Segment(0, 0, ids[:200], 0), Segment(1, 0, other[:200], 0)])
+    check(0, ids[:201])
+    check(0, [*ids[:201], 7])
+    backend.forward([Segment(0, 3, other[3:150], 0)])
+    check(0, ids[:3] + other[3:151])
+    backend.copy(1, 0, 180)
+    check(0, other[:181])
+    backend.release(0)
+    backend.forward([Segment(0, 0, ids[:9], 0)])
+    check(0, ids[:10])

@@ -126,5 +126,3 @@ assert "torch" not in sys.modules
 def test_a_fork_after_use_with_more_threads_than_cpus(tmp_path):
     glassgpt.load(random_module(emb_dim=256), tokenizer=character_tokenizer()).save(tmp_path)
     subprocess.run([sys.executable, "-c", FORK_AND_ONE_CPU, tmp_path], check=True, timeout=600)
-
-

@@ -57,16 +57,24 @@ def read_sample(engine: Engine, sample: list[int]) -> Calibration:
             skipped = start == 0 and context > 1
             count += len(tokens) - skipped
             for place, inputs in _matrix_inputs(engine, [Segment(0, start, tokens, len(tokens))], predictions):
-                later = inputs[skipped:].astype(np.float64)
-                sums[place] = sums.get(place, 0) + np.stack([later.sum(axis=0), np.einsum("ij,ij->j", later, later)])
+                sums[place] = sums.get(place, 0) + moments(inputs[skipped:])
 
     statistics = {}
     for place, both in sums.items():
         mean, squares = both / count
-        mean, deviation = mean.astype(np.float32), np.sqrt(np.maximum(squares - mean**2, 0)).astype(np.float32)
         # The head is given hidden states without their positions, so both its means must be the same.
-        statistics[place] = Statistics(mean, deviation, mean if place[0] == "head" else first_means[place])
+        first_mean = mean if place[0] == "head" else first_means[place]
+        statistics[place] = Statistics(mean.astype(np.float32), deviation(mean, squares), first_mean.astype(np.float32))
     return Calibration(statistics, _average(sample, predictions))
+
+
+def moments(rows: Floats) -> np.ndarray:
+    """Each column's sum, and its sum of squares."""
+    return np.stack([rows.sum(axis=0, dtype=np.float64), np.einsum("ij,ij->j", rows, rows, dtype=np.float64)])
+
+
+def deviation(mean: np.ndarray, mean_square: np.ndarray) -> Floats:
+    return np.sqrt(np.maximum(mean_square - mean**2, 0)).astype(np.float32)
 
 
 def _matrix_inputs(

@@ -100,6 +100,7 @@ class Engine:
             self._heads = self._heads._replace(turns=turns)
         a, places = self.workspace.activations(len(ids)), np.array(positions)
         self.weights.embeddings.look_up(np.array(ids), places, a.x[: len(ids), : self.config.emb_dim])
+        a.x[: len(ids), self.config.emb_dim :] = 0  # an overflow spreads to the padding, and must not stay there
         a.quantised.is_first[: len(ids)] = places == 0
         return np.array(table, np.int64)
 

@@ -10,14 +10,14 @@ from glassgpt.cpu.quantising import pack_bytes
 from glassgpt.cpu.store import is_large, open_weights
 from glassgpt.cpu.target import HALF_FLOATS
 from glassgpt.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8
-from glassgpt.cpu.weights import Packer, Weights, fill, pack_floats
+from glassgpt.cpu.weights import Packer, Pieces, Weights, fill, pack_floats
 from glassgpt.progress import progress
 
 
 def exact_weights(checkpoint: Checkpoint) -> Weights:
     """Weights published in 16 bits stay so. The tile widens them, which gives the same numbers from half the bytes."""
     kinds = {"bfloat16": BFLOAT16, "float16": FLOAT16 if HALF_FLOATS else FLOAT32}
-    kind = kinds.get(getattr(checkpoint, "weight_dtype", ""), FLOAT32)
+    kind = kinds.get(checkpoint.weight_dtype, FLOAT32)
     return open_weights(checkpoint, kind, lambda weights: _fill(weights, checkpoint, pack_floats, "Packing weights"))
 
 
@@ -26,9 +26,9 @@ def int8_weights(checkpoint: Checkpoint, calibrate: Callable[[], Calibration]) -
         with progress("Calibrating the int8 copy (first run only)", show=is_large(checkpoint)):
             statistics, samples = calibrate()
 
-        def pack(matrix: Matrix, role: str, layer: int, weight: Floats, bias: Floats) -> None:
+        def pack(matrix: Matrix, role: str, layer: int, pieces: Pieces, bias: Floats) -> None:
             screened = role == "head" and len(weights.head.rows)
-            pack_bytes(matrix, layer, weight, bias, statistics[role, layer], weights.head if screened else None)
+            pack_bytes(matrix, layer, pieces, bias, statistics[role, layer], weights.head if screened else None)
 
         _fill(weights, checkpoint, pack, "Packing the int8 copy")
         if len(weights.samples.keys) and not checkpoint.config.labels:

@@ -15,40 +15,38 @@ from typing import Any
 import numpy as np
 
 from glassgpt.backend import Floats
-from glassgpt.cpu.calibration import Statistics
+from glassgpt.cpu.calibration import Statistics, deviation, moments
 from glassgpt.cpu.head import ReadOut
 from glassgpt.cpu.linear import SCALE, Matrix
 from glassgpt.cpu.rounding import MEAN_ROW, MIXERS, rotation_factors
 from glassgpt.cpu.target import BLOCK, SHORT_SUMS
 from glassgpt.cpu.tile import BYTE_ZERO, LENGTH_LIMIT, SHORT_STEPS
-from glassgpt.cpu.weights import lay_out
-
-PIECE = 4096  # rows at a time, so that the head needs no second float32 copy
+from glassgpt.cpu.weights import Pieces, lay_out
 
 
 def pack_bytes(
-    matrix: Matrix, layer: int, weight: Floats, bias: Floats, inputs: Statistics, head: ReadOut | None
+    matrix: Matrix, layer: int, pieces: Pieces, bias: Floats, inputs: Statistics, head: ReadOut | None
 ) -> None:
     """Fill one layer of an int8 matrix and, for a screened head, its other two copies."""
-    width = weight.shape[1]
-    centres, mean_row = np.stack([inputs.mean, inputs.first_mean])[:, :width], np.float32(0)
+    width, centres = len(inputs.mean), np.stack([inputs.mean, inputs.first_mean])
+    mean, squares = sum(moments(piece) for _, piece in pieces()) / np.float64(len(bias))  # type: ignore[misc]
+    gain = np.sqrt(_floored(deviation(mean, squares)) / _floored(inputs.deviation))
+    matrix.inputs[layer, :MEAN_ROW, :width], mean_row = (*centres, gain), np.zeros(width, np.float32)
     if len(matrix.inputs[layer]) > MEAN_ROW:
-        matrix.inputs[layer, MEAN_ROW, :width] = mean_row = weight.mean(axis=0)
-    gain = np.sqrt(_floored(weight[:: 1 + len(weight) // PIECE].std(axis=0)) / _floored(inputs.deviation[:width]))
-    matrix.inputs[layer, :MEAN_ROW, :width] = *centres, gain
-    matrix.outputs[layer, :SCALE, : len(bias)] = bias + centres @ weight.T
-    for start in range(0, len(weight), PIECE):
-        piece = weight[start : start + PIECE]
+        matrix.inputs[layer, MEAN_ROW, :width] = mean_row[:] = mean
+    for start, piece in pieces():
+        stop = start + len(piece)
+        matrix.outputs[layer, :SCALE, start:stop] = bias[start:stop] + centres @ piece.T
         rotated = np.zeros((len(piece), matrix.inputs.shape[2]), np.float32)
         rotated[:, :width] = (piece - mean_row) / gain
-        rotated = _rotate(rotated)
+        rotated = rotate(rotated)
         scales = row_scales(rotated)
         levels = np.rint(rotated / scales[:, None])
-        _write(matrix, layer, start, (levels + BYTE_ZERO).astype(np.int16).astype(np.uint8), scales)
+        write_rows(matrix, layer, start, (levels + BYTE_ZERO).astype(np.int16).astype(np.uint8), scales)
         if head is not None:
-            head.rows[start : start + len(piece)] = levels
+            head.rows[start:stop] = levels
             _pack_screen(head.screen, start, rotated)
-            head.screen.outputs[0, :SCALE] = matrix.outputs[0, :SCALE]
+            head.screen.outputs[0, :SCALE, start:stop] = matrix.outputs[0, :SCALE, start:stop]
 
 
 def row_scales(rows: Floats) -> Floats:
@@ -66,10 +64,10 @@ def _pack_screen(screen: Matrix, start: int, rows: Floats) -> None:
     codes = np.clip(np.floor(rows / np.maximum(rows.std(axis=1, keepdims=True), 1e-30)) + 2, 0, 3)
     scales = (rows * rows).sum(axis=1) / np.maximum((rows * (2 * codes - 3)).sum(axis=1), 1e-30)
     fields = codes.astype(np.uint8).reshape(len(rows), -1, 4, 4)
-    _write(screen, 0, start, sum(fields[:, :, i] << 2 * i for i in range(4)), scales)
+    write_rows(screen, 0, start, sum(fields[:, :, i] << 2 * i for i in range(4)), scales)
 
 
-def _rotate(rows: Floats) -> Floats:
+def rotate(rows: Floats) -> Floats:
     """The inverse of the kernel's rotation, as two small factors."""
     span, parts = rotation_factors(rows.shape[1])
     across = np.kron(MIXERS[parts, :parts, :parts], _hadamard(span // BLOCK)) / (parts * span)
@@ -81,11 +79,11 @@ def _hadamard(size: int) -> Floats:
     return np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1).astype(np.float32)
 
 
-def _floored(deviation: Floats) -> Floats:
+def _floored(spread: Floats) -> Floats:
     """A channel that hardly varied in the sample may vary in other text."""
-    return np.maximum(deviation, 0.05 * np.median(deviation) + 1e-3 * deviation.mean() + 1e-12)
+    return np.maximum(spread, 0.05 * np.median(spread) + 1e-3 * spread.mean() + 1e-12)
 
 
-def _write(matrix: Matrix, layer: int, start: int, stored: Any, scales: Floats) -> None:
+def write_rows(matrix: Matrix, layer: int, start: int, stored: Any, scales: Floats) -> None:
     lay_out(stored.reshape(len(scales), -1).view(np.uint32), matrix.blocks[layer, start // BLOCK :], np.uint32)
     matrix.outputs[layer, SCALE, start : start + len(scales)] = scales

@@ -65,7 +65,7 @@ def _content_key(checkpoint: Checkpoint) -> str:
     note = _folder() / f"{hashlib.sha256(f'{checkpoint.stamp} {checkpoint.config}'.encode()).hexdigest()[:32]}.source"
     if key := _key_in(note):
         return key
-    sources = {str(path.absolute()): _version_of(path) for path in getattr(checkpoint, "files", ())}
+    sources = {str(path.absolute()): _version_of(path) for path in checkpoint.files}
     digest = hashlib.sha256(repr(checkpoint.config).encode())
     for name in checkpoint.config.tensor_shapes():
         array = checkpoint.tensors[name].read()

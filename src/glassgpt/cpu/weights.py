@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from glassgpt import config as described
 from glassgpt.backend import Floats, Ids, Samples
-from glassgpt.checkpoint import Checkpoint
+from glassgpt.checkpoint import Checkpoint, Tensor
 from glassgpt.config import ACTIVATIONS, POSITION_TABLE, TOKEN_TABLE, ModelConfig, Projection, in_block
 from glassgpt.cpu.forward import Blocks
 from glassgpt.cpu.functions import Norm
@@ -23,6 +24,7 @@ from glassgpt.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT2, INT8
 FLOAT_TYPES: dict[int, DTypeLike] = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
 BITS = {FLOAT32: 32, BFLOAT16: 16, FLOAT16: 16, INT8: 8, INT2: 2}
 SAMPLE_KEYS, SAMPLE_WIDTH = 8192, 32
+PIECE = 4096  # rows
 SCREEN_FROM = 8192  # a smaller vocabulary is not worth screening
 
 
@@ -88,8 +90,9 @@ class Weights:
         return self._buffer[start : start + size].view(dtype).reshape(shape)
 
 
-# Fills one layer of a matrix from its role, weight [out, in] and bias.
-Packer = Callable[[Matrix, str, int, np.ndarray, Floats], None]
+# Gives a weight [out, in] in pieces, each with the number of its first row, so that a head is never held whole.
+Pieces = Callable[[], Iterator[tuple[int, Floats]]]
+Packer = Callable[[Matrix, str, int, Pieces, Floats], None]  # fills one layer of a matrix from its role and those
 
 
 def fill(weights: Weights, checkpoint: Checkpoint, pack: Packer) -> Iterator[int]:
@@ -107,28 +110,32 @@ def fill(weights: Weights, checkpoint: Checkpoint, pack: Packer) -> Iterator[int
             matrix, parts = getattr(weights.blocks, role), {in_block(layer, k): n for k, n in projection.parts.items()}
             join = _interleave if matrix.gated else np.concatenate
             weight = join([checkpoint.array(f"{part}.weight") for part in parts])
-            pack(
-                matrix, role, layer, weight, join([checkpoint.array_or_zeros(f"{k}.bias", n) for k, n in parts.items()])
-            )
+            bias = join([checkpoint.array_or_zeros(f"{part}.bias", size) for part, size in parts.items()])
+            pack(matrix, role, layer, partial(_pieces, Tensor.of(weight), role), bias)
             yield weight.size
     fill_norm(weights.head.norm.weights[0], config.final_norm.name, config.final_norm)
 
-    table, weight = weights.embeddings, checkpoint.array(TOKEN_TABLE)
+    table, tokens = weights.embeddings, partial(_pieces, checkpoint.tensors[TOKEN_TABLE], TOKEN_TABLE)
     if len(table.positions):
         table.positions[...] = checkpoint.array(POSITION_TABLE)
-    if len(table.scale):
-        table.scale[0] = max(weight.max(), -weight.min(), 1e-30) / 32767
-        for start in range(0, len(weight), 1024):
-            table.tokens[start : start + 1024, :, 0] = np.rint(weight[start : start + 1024] / table.scale[0])
-    elif not config.tie_weights:
-        table.tokens[..., 0] = weight
-    if not config.tie_weights:
-        weight = checkpoint.array(config.head_weight)
+    if weights.rounded:
+        table.scale[0] = max(1e-30, *(np.abs(piece).max() for _, piece in tokens())) / 32767
+    if weights.rounded or not config.tie_weights:
+        for start, piece in tokens():
+            table.tokens[start : start + PIECE, :, 0] = np.rint(piece / table.scale[0]) if weights.rounded else piece
     [(name, outputs)] = config.head.parts.items()
-    pack(weights.head.matrix, "head", 0, weight, checkpoint.array_or_zeros(f"{name}.bias", outputs))
+    head = partial(_pieces, checkpoint.tensors[config.head_weight], config.head_weight)
+    pack(weights.head.matrix, "head", 0, head, checkpoint.array_or_zeros(f"{name}.bias", outputs))
     for matrix in weights.head.matrix, weights.head.screen:
         matrix.outputs[0, :SCALE, outputs:] = NOTHING
-    yield weight.size
+    yield outputs * config.emb_dim
+
+
+def _pieces(tensor: Tensor, name: str) -> Iterator[tuple[int, Floats]]:
+    if tensor.read_rows is None:  # any piece would read all of it
+        tensor = Tensor.of(tensor.read())
+    for start in range(0, tensor.shape[0], PIECE):
+        yield start, tensor.rows(start, min(start + PIECE, tensor.shape[0])).floats(name)
 
 
 def _interleave(parts: list[np.ndarray]) -> np.ndarray:
@@ -138,8 +145,9 @@ def _interleave(parts: list[np.ndarray]) -> np.ndarray:
     return np.stack(blocks, axis=1).reshape(-1, *rest)
 
 
-def pack_floats(matrix: Matrix, _: str, layer: int, weight: np.ndarray, bias: Floats) -> None:
-    lay_out(weight, matrix.blocks[layer], FLOAT_TYPES[matrix.kind])
+def pack_floats(matrix: Matrix, _: str, layer: int, pieces: Pieces, bias: Floats) -> None:
+    for start, piece in pieces():
+        lay_out(piece, matrix.blocks[layer, start // BLOCK :], FLOAT_TYPES[matrix.kind])
     matrix.outputs[layer, BIAS, : len(bias)] = bias
 
 
