@@ -1,5 +1,4 @@
 import math
-import queue
 import socket
 import threading
 import time
@@ -14,7 +13,7 @@ from support import random_module, tiny_model
 from tokenizers import models, pre_tokenizers
 
 import glassgpt
-from glassgpt.server.serving import Server, listen
+from glassgpt.server.serving import Server
 from glassgpt.server.settings import Settings
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
@@ -48,6 +47,14 @@ class Live:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     @staticmethod
+    def read_until(connection, marker):
+        data = b""
+        while marker not in data:
+            data += (chunk := connection.recv(1 << 16))
+            assert chunk, data
+        return data
+
+    @staticmethod
     def until(condition):
         for _ in range(20_000):
             if condition():
@@ -58,17 +65,13 @@ class Live:
 
 @contextmanager
 def running(models, **settings):
-    settings, urls = Settings(port=0, **{"drain_seconds": 1, "stall_seconds": 600, **settings}), queue.Queue()
-    server = Server(models, settings, urls.put)
-    thread = threading.Thread(target=server.run, args=[[listen(settings)]], daemon=True)
-    thread.start()
-    url = urls.get(timeout=300)
+    server = Server(models, Settings(port=0, **{"drain_seconds": 1, "stall_seconds": 600, **settings}))
+    url = server.start()
     try:
         with httpx.Client(base_url=url, timeout=300, trust_env=False, verify=False) as http:  # no certificates to load
             yield Live(server, url, http)
     finally:
-        server.should_exit = True
-        thread.join()
+        server.stop()
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +96,7 @@ class Gate:
         self._allowed, self._held, self._change = 0, False, threading.Condition()
         self._forward, lm.backend.forward = lm.backend.forward, self._hold
 
-    def _hold(self, segments):
+    def _hold(self, segments, *rest):
         with self._change:
             self._held = True
             self._change.notify_all()
@@ -101,7 +104,7 @@ class Gate:
             self._allowed -= 1
             self._held = False
         self.passes.append(segments)
-        return self._forward(segments)
+        return self._forward(segments, *rest)
 
     def allow(self, count=math.inf):
         with self._change:
@@ -140,7 +143,6 @@ def bytewise():
 @pytest.fixture(scope="session")
 def tuned(bytewise):
     """A tiny model with an instruction template."""
-    lm = glassgpt.load(random_module(1, vocab_size=257, context_length=128), tokenizer=bytewise.tokenizer)
     template = {"instruction": "Q: {instruction}\nA:", "instruction_with_input": "Q: {instruction} {input}\nA:"}
-    lm.checkpoint = replace(lm.checkpoint, template=template)
-    return lm
+    lm = glassgpt.load(random_module(1, vocab_size=257, context_length=128), tokenizer=bytewise.tokenizer)
+    return glassgpt.Model(replace(lm.checkpoint, template=template), lm.backend)

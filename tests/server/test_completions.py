@@ -1,16 +1,23 @@
 """/v1/completions through the real OpenAI client, against the Python API and the PyTorch model."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 
 import openai
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_module
+from support import ALPHABET, random_module, tiny_model
+from tokenizers import Tokenizer as Inner
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+import glassgpt
+from glassgpt.decoding.sampling import Sampling
 from glassgpt.server.completions import Offsets
+from glassgpt.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
@@ -97,6 +104,16 @@ def test_null_means_the_default(live, create):
     assert text == create("a", seed=1, best_of=1, user="me", stop=[]).choices[0].text
 
 
+def test_every_sampling_setting_is_a_parameter(live):
+    parameters = live.http.get("/openapi.json").json()["components"]["schemas"]["CompletionBody"]["properties"]
+    assert {field.name for field in fields(Sampling)} - parameters.keys() == {"schema"}
+
+
+def test_a_regex_constrains_the_text(create):
+    choice = create("a", model="org/bytewise", extra_body={"regex": "[0-9]{3}-[a-c]{2}"}).choices[0]
+    assert re.fullmatch("[0-9]{3}-[a-c]{2}", choice.text) and choice.finish_reason == "stop"
+
+
 def test_n_choices_differ_and_repeat(create):
     result = create(["ab", "cde"], n=3, seed=1, extra_body={"ignore_eos": True})
     texts = [choice.text for choice in result.choices]
@@ -156,6 +173,43 @@ def test_parts_of_a_character_are_written_as_bytes(create):
     assert choice.logprobs.tokens == ["a", r"bytes:\xe2", r"bytes:\x80", r"bytes:\x9c", "b"]
     assert choice.logprobs.text_offset == [0, 1, 1, 1, 2]
     assert all(len(top) >= 100 for top in choice.logprobs.top_logprobs[1:])
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(serve):
+    """A tokenizer that puts a beginning token and a space before a text, and composes accents."""
+    pieces = ["<s>", "<unk>", "▁The", "▁owl", "▁slept", ".", "▁café", "▁a"]
+    inner = Inner(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=1))
+    inner.add_special_tokens(["<s>"])
+    inner.normalizer, inner.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Metaspace()
+    inner.decoder = decoders.Metaspace()
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return serve({"lm": glassgpt.load(random_module(vocab_size=len(pieces)), tokenizer=Tokenizer(inner))})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "offsets"),
+    [
+        ("The owl slept.", "The owl slept.", [0, 0, 3, 7, 13, 14]),
+        ("The cafe\u0301 slept", "The cafe\u0301 slept", [0, 0, 3, 9, 15]),
+        ([2, 3, 4, 5], "The owl slept.", [0, 3, 7, 13, 14]),
+    ],
+)
+def test_the_echo_and_its_offsets_are_measured_on_the_input(sentencepiece, prompt, text, offsets):
+    body = {"prompt": prompt, "max_tokens": 1, "logprobs": 0, "logit_bias": {"3": 100}}
+    (echoed,), (plain,) = (sentencepiece.complete(**body, echo=echo).json()["choices"] for echo in (True, False))
+    assert (echoed["text"], echoed["logprobs"]["text_offset"]) == (f"{text} owl", offsets)
+    assert (plain["text"], plain["logprobs"]["text_offset"]) == (" owl", [len(text)])
+
+
+def test_a_beginning_token_is_added_to_a_text_once_and_never_to_ids(sentencepiece):
+    counts = [
+        sentencepiece.complete(prompt=prompt).json()["usage"]["prompt_tokens"] for prompt in ("The", "<s>The", [2])
+    ]
+    assert counts == [2, 2, 1]
+    for add, tokens in [(False, [2]), (True, [0, 2])]:
+        body = {"prompt": "The", "add_special_tokens": add}
+        assert sentencepiece.http.post("/tokenize", json=body).json()["tokens"] == tokens
 
 
 def test_a_stream_holds_whole_characters(create, bytewise):
@@ -232,7 +286,7 @@ def test_the_context_may_be_filled_but_not_passed(create):
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
-        ({"seed": -1}, "seed"),
+        ({"seed": -2}, "seed"),
         ({"stop": [""]}, "stop"),
         ({"logit_bias": {"71": 1}}, "from 0 to 70"),
         ({"logit_bias": {"cat": 1}}, "logit_bias: must be"),
@@ -247,6 +301,23 @@ def test_a_bad_call_is_a_400_that_names_the_cause(create, body, words):
         with pytest.raises(openai.BadRequestError) as error:
             create("a", stream=stream, extra_body=body)
         assert words in error.value.body["message"] and error.value.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+def test_a_modern_block_is_served(start, device):
+    modern = {"norm": "rms", "positions": "rotary", "gated": True, "n_kv_heads": 1, "qk_norm": True}
+    live = start({"modern": tiny_model(load={"device": device, "context": 32}, **modern)})
+    ids, module = [0, 1], random_module(**modern)
+    for _ in range(8):
+        ids.append(int(module(torch.tensor([ids]))[0, -1].argmax()))
+    (choice,) = live.complete(prompt="ab", max_tokens=8, temperature=0, echo=True, ignore_eos=True).json()["choices"]
+    assert choice["text"] == "".join(ALPHABET[i] for i in ids)
+    assert "context length is 32 tokens" in live.complete(prompt="a" * 30, max_tokens=3).text
+
+
+def test_a_classifier_is_refused_at_the_start(start):
+    with pytest.raises(glassgpt.GlassGPTError, match="spam is a classifier"):
+        start({"spam": tiny_model(labels=("ham", "spam"))})
 
 
 def test_models_are_listed_and_chosen_by_name(live):

@@ -40,7 +40,7 @@ def test_its_own_names_are_answered(live, host):
 )
 def test_other_names_are_refused(live, host):
     status, message = refusal(live.http.get("/health", headers={"Host": host}))
-    assert status == 403 and "--allow-host" in message
+    assert status == 403 and "allowed hosts" in message
 
 
 def test_only_its_own_pages_may_call(live):
@@ -133,9 +133,9 @@ def test_prompts_are_not_logged(live, caplog, capfd):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"host": "0.0.0.0"}, "--api-key"),
-        ({"host": "::"}, "--api-key"),
-        ({"host": "gpt.example"}, "--api-key"),
+        ({"host": "0.0.0.0"}, "`api_key`"),
+        ({"host": "::"}, "`api_key`"),
+        ({"host": "gpt.example"}, "`api_key`"),
         ({"host": ""}, "not a host name"),
         ({"host": "localhost:8000"}, "not a host name"),
         ({"allow_hosts": ["https://gpt.example"]}, "not a host name"),

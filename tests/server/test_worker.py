@@ -1,12 +1,14 @@
 """Sharing a model among clients, some of which misbehave."""
 
-import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
+import math
+import threading
+from contextlib import ExitStack
 
 import openai
 import pytest
+from support import random_module, tiny_model
 
+import glassgpt
 from glassgpt.server.models import Served
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
@@ -14,19 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client 
 LONG = {"prompt": "a", "max_tokens": 60, "ignore_eos": True}
 
 
-def read_until(connection, marker):
-    data = b""
-    while marker not in data:
-        data += (chunk := connection.recv(1 << 16))
-        assert chunk, data
-    return data
-
-
 def test_the_first_token_is_sent_before_the_second_is_made(gated):
     live = gated()
     with live.connect(LONG | {"stream": True}) as connection:
         live.gate.allow(1)
-        assert b'"finish_reason":null' in read_until(connection, b"}\n\n")
+        assert b'"finish_reason":null' in live.read_until(connection, b"}\n\n")
 
 
 def test_a_request_joins_and_leaves_the_running_batch(gated):
@@ -37,7 +31,7 @@ def test_a_request_joins_and_leaves_the_running_batch(gated):
         with live.connect({"prompt": "bcd", "max_tokens": 2, "ignore_eos": True}) as second:
             live.until(lambda: live.worker.waiting() == 1)
             live.gate.allow(4)
-            read_until(second, b'"completion_tokens":2')
+            live.read_until(second, b'"completion_tokens":2')
         live.gate.wait()
         assert [len(segments) for segments in live.gate.passes] == [1, 1, 1, 2, 2, 1]
 
@@ -55,16 +49,17 @@ def test_a_long_prompt_does_not_stall_a_stream(gated):
         assert stream == 1 < chunk < live.lm.backend.step_tokens
 
 
-def test_many_prompts_do_not_hold_up_a_single_one(gated):
+@pytest.mark.parametrize("crowd", [{"prompt": ["a"] * 2048}, {"n": 128}], ids=["prompts", "n"])
+def test_one_large_request_neither_refuses_nor_holds_up_another(gated, crowd):
     live = gated()
-    with live.connect({"prompt": ["a"] * 1000, "max_tokens": 1}):
+    with live.connect(LONG | crowd):
+        live.gate.allow(2)
         live.gate.wait()
         waiting = live.worker.waiting()
         with live.connect({"prompt": "b", "max_tokens": 1}) as single:
             live.until(lambda: live.worker.waiting() == waiting + 1)
             live.gate.allow(2)
-            assert read_until(single, b"usage").startswith(b"HTTP/1.1 200")
-            assert live.worker.waiting() > 500
+            assert live.read_until(single, b"usage").startswith(b"HTTP/1.1 200")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -77,35 +72,39 @@ def test_a_disconnect_frees_the_slots_and_the_queue_at_the_next_step(gated, stre
         assert live.metric("glassgpt_waiting") == 300 - live.metric("glassgpt_slots")
     live.until(lambda: live.metric("glassgpt_requests_total", status="499") == 1)
     live.gate.allow()
-    live.until(lambda: not live.lm.scheduler.busy)
+    live.until(lambda: not live.lm.busy)
     assert len(live.gate.passes) == 3 and live.metric("glassgpt_waiting") == 0
 
 
-def test_a_call_runs_between_steps_unless_its_client_has_left(gated):
-    live, ran = gated(), []
+def test_calls_run_in_turn_beside_the_streams_unless_their_clients_have_left(start, tiny):
+    live, ran, release = start({"tiny": tiny}), [], threading.Event()
 
     @live.server.app.post("/call")
     async def call(body: dict, workers: Served):
-        return await workers.pick(None).call(lambda: ran.append(body["name"]) or live.lm.encode(body["name"]))
+        return await workers.pick(None).call(lambda: ran.append(body["name"]) or release.wait(300))
 
-    with live.connect(LONG):
-        live.gate.wait()
+    with live.connect({"name": "first"}, "/call") as first:
+        live.until(lambda: ran)
+        assert live.complete(prompt="a").status_code == 200
         with live.connect({"name": "gone"}, "/call"):
-            live.until(lambda: live.worker.waiting() == 1)
-        live.until(lambda: live.worker.waiting() == 0)
-        with live.connect({"name": "ab"}, "/call") as connection:
-            live.until(lambda: live.worker.waiting() == 1)
-            live.gate.allow(1)
-            read_until(connection, b"[0,1]")
-    live.gate.allow()
-    assert ran == ["ab"] and live.http.post("/call", json={"name": "€"}).status_code == 400
+            live.until(lambda: live.metric("glassgpt_waiting") == 2)
+        live.until(lambda: live.metric("glassgpt_waiting") == 1)
+        release.set()
+        live.read_until(first, b"true")
+    assert live.http.post("/call", json={"name": "last"}).json() and ran == ["first", "last"]
 
 
-def test_a_full_queue_is_a_429_until_there_is_room(gated):
-    live = gated(max_queue=2)
+def test_a_full_queue_refuses_large_requests_before_small_ones(gated):
+    live = gated(max_queue=3)
     create = live.openai().completions.create
-    with live.connect(LONG | {"prompt": ["a"] * (live.lm.scheduler.capacity + 2)}):
+    with ExitStack() as stack:
+        stack.enter_context(live.connect(LONG | {"prompt": ["a"] * 200}))
         live.gate.wait()
+        with pytest.raises(openai.RateLimitError):
+            create(model="tiny", prompt="a", n=3)
+        for count in (2, 3):
+            stack.enter_context(live.connect(LONG))
+            live.until(lambda count=count: live.worker.waiting(1) == count)
         for stream in (False, True):
             with pytest.raises(openai.RateLimitError) as error:
                 create(model="tiny", prompt="a", stream=stream)
@@ -115,73 +114,20 @@ def test_a_full_queue_is_a_429_until_there_is_room(gated):
     assert create(model="tiny", prompt="a").choices
 
 
-@pytest.mark.parametrize(
-    "sent", [b"", b"POST /v1/comp", b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"]
-)
-def test_a_client_that_stops_sending_is_dropped(start, tiny, sent):
-    with start({"tiny": tiny}, stall_seconds=0.05).connect() as connection:
-        connection.sendall(sent)
-        assert connection.recv(100) == b""
-
-
-def test_a_client_that_never_reads_is_dropped_but_one_that_waits_is_not(gated):
-    live = gated(stall_seconds=0.1)
-    connections = live.server.server_state.connections
-    with live.connect(
-        LONG | {"prompt": ["a" * 40] * 300, "max_tokens": 20, "logprobs": 50, "echo": True, "stream": True}
-    ):
-        live.gate.wait()
-        (ours,) = connections
-        ours.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        with live.connect() as idle:  # by the time that this one is dropped, the first has waited as long
-            assert idle.recv(1) == b""
-        assert ours in connections
-
-        live.gate.allow(12)
-        live.until(lambda: ours not in connections and live.worker.waiting() == 0)
-        live.gate.allow()
-        live.until(lambda: not live.lm.scheduler.busy)
-        assert len(live.gate.passes) <= 13
-
-
 def test_a_fault_in_the_model_ends_its_requests_with_an_error_and_the_server_goes_on(gated, monkeypatch, caplog):
     live = gated()
     create = live.openai().completions.create
     live.gate.allow(1)
     stream = create(model="tiny", prompt="a", stream=True, extra_body=LONG)
     with monkeypatch.context() as patch:
-        patch.setattr(live.gate, "_forward", lambda _: 1 / 0)
+        patch.setattr(live.gate, "_forward", lambda *_: 1 / 0)
         live.gate.allow()
         with pytest.raises(openai.APIError, match="see its log"):
             list(stream)
         with pytest.raises(openai.InternalServerError):
             create(model="tiny", prompt="a")
     assert "ZeroDivisionError" in caplog.text
-    assert create(model="tiny", prompt="a", seed=1).choices and not live.lm.scheduler.busy
-
-
-def test_shutting_down_lets_accepted_requests_finish(gated):
-    live = gated(drain_seconds=600)
-    with ThreadPoolExecutor() as pool:
-        answer = pool.submit(live.complete, **LONG)
-        live.gate.wait()
-        live.server.should_exit = True
-        live.until(lambda: not live.server.servers[0].is_serving())
-        live.gate.allow()
-        assert answer.result().json()["usage"]["completion_tokens"] == 60
-
-
-@pytest.mark.parametrize(("sent", "drain_seconds"), [(signal.SIGTERM, 0), (signal.SIGINT, 600)])
-def test_a_stream_that_is_cut_short_by_a_signal_is_told_so(gated, caplog, sent, drain_seconds):
-    live = gated(drain_seconds=drain_seconds)
-    with live.connect() as stalled:
-        stalled.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
-        live.gate.allow(1)
-        stream = live.openai().completions.create(model="tiny", prompt="a", stream=True, extra_body=LONG)
-        live.server.handle_exit(sent, None)
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(stream)
-        assert stalled.recv(100) == b"" and "Traceback" not in caplog.text
+    assert create(model="tiny", prompt="a", seed=1).choices and not live.lm.busy
 
 
 def test_metrics_count_requests_and_tokens(start, tiny):
@@ -191,3 +137,22 @@ def test_metrics_count_requests_and_tokens(start, tiny):
     assert [live.metric(f"glassgpt_{kind}_tokens_total", model="tiny") for kind in ("prompt", "generated")] == [5, 14]
     assert [live.metric("glassgpt_requests_total", route="/v1/completions", status=s) for s in ("200", "400")] == [1, 1]
     assert live.metric("glassgpt_first_token_seconds_count") == live.metric("glassgpt_request_seconds_count") == 1
+
+
+def test_metrics_give_the_share_of_drafts_kept(start):
+    lm = tiny_model()
+    live = start({"tiny": lm})
+    assert math.isnan(live.metric("glassgpt_drafts_kept_ratio"))
+    live.complete(prompt="a" * 20, max_tokens=40, temperature=0, logit_bias={"0": 100})  # easily guessed
+    drafted, kept = live.metric("glassgpt_drafts_total"), live.metric("glassgpt_drafts_kept_total")
+    assert (drafted, kept) == (lm.activity.drafted, lm.activity.drafts_kept) and kept > 0
+    assert live.metric("glassgpt_drafts_kept_ratio", model="tiny") == kept / drafted
+
+
+def test_logits_that_are_not_finite_fail_that_model_with_a_500(start, tiny, caplog):
+    module = random_module()
+    module.out_head.weight.data.fill_(3e38)
+    live = start({"broken": glassgpt.load(module, tokenizer=tiny.tokenizer, drafts=False)})
+    for stream in (False, True):
+        response = live.complete(prompt="abc", stream=stream)
+        assert response.status_code == 500 and "not finite" in response.text

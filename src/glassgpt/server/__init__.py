@@ -1,1 +1,1 @@
-"""The OpenAI completions API and the explorer page, on FastAPI and uvicorn."""
+"""The OpenAI API and the explorer page, on FastAPI and uvicorn."""

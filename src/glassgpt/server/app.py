@@ -14,6 +14,7 @@ from glassgpt.api import Model
 from glassgpt.errors import GlassGPTError
 from glassgpt.server import chat, completions, explorer, status, tokens
 from glassgpt.server.errors import ApiError, explain
+from glassgpt.server.exchange import Traffic
 from glassgpt.server.guards import Guards
 from glassgpt.server.metrics import Metrics
 from glassgpt.server.models import Workers
@@ -33,7 +34,11 @@ def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
     """An app for models by the names that clients call them. The first is the default."""
     if not models:
         raise GlassGPTError("there is no model to serve")
-    metrics = Metrics()
+    for name, model in models.items():
+        if model.config.labels:
+            raise GlassGPTError(f"{name} is a classifier, and the server runs models that write text; use classify")
+    metrics, traffic = Metrics(), Traffic()
+    metrics.reserved.set_function(lambda: traffic.responses.size - traffic.responses.free)
     workers = Workers({name: Worker(name, model, settings.max_queue, metrics) for name, model in models.items()})
 
     @asynccontextmanager
@@ -51,8 +56,8 @@ def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
         docs_url=None,  # these two pages load their scripts from another site
         redoc_url=None,
     )
-    app.state.workers, app.state.metrics = workers, metrics
-    app.add_middleware(Guards, settings, metrics)
+    app.state.workers, app.state.traffic, app.state.metrics = workers, traffic, metrics
+    app.add_middleware(Guards, settings, traffic, metrics)
     for kind in (ApiError, GlassGPTError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, refuse)
     for router in ROUTERS:

@@ -1,8 +1,19 @@
 """What clients send. Types are checked here, and the ranges of sampling settings by `Sampling`."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from glassgpt.decoding.sampling import MAX_STOPS, Sampling
@@ -42,6 +53,11 @@ Biases = Annotated[
     Field(fail_fast=True),
     expecting('an object of token ids and numbers, such as {"50256": -100}'),
 ]
+_NO_TOOLS = expecting("empty or left out: this server does not call tools")
+NoTools = Annotated[Annotated[list[Any], Field(max_length=0)] | None, _NO_TOOLS]
+NoCall = Annotated[Literal["none", "auto"], expecting('"none" or "auto": this server does not call tools')]
+Unread = Annotated[Any, BeforeValidator(lambda _: None)]
+_OFF = BeforeValidator(lambda value: None if value == -1 else value)  # as vLLM and llama.cpp spell it
 
 
 class Body(BaseModel):
@@ -65,41 +81,89 @@ class StreamOptions(Body):
     include_obfuscation: Literal[False] = False
 
 
-class GenerationBody(Body):
+class JsonSchema(Body):
+    schema_: dict[str, Any] = Field(alias="schema")  # pydantic has a method of that name
+    name: str = ""
+    description: str = ""
+    strict: bool = False  # the text always follows the schema
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def check_type(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise PydanticCustomError("form", 'the type "json_schema" and the field json_schema need each other')
+        return self
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+# Each of `Sampling`'s settings is a parameter. These are the ones whose form or default differs in OpenAI's API.
+_OPENAI: dict[str, Any] = {
+    "max_tokens": (TokenCount | None, None),
+    "temperature": (float, 1.0),
+    "top_k": (Annotated[int | None, _OFF], None),
+    "seed": (Annotated[int | None, _OFF], None),
+    "stop": (Stops, []),
+    "logit_bias": (Biases, {}),
+}
+_SETTINGS = {field.name: (field.type, field.default) for field in fields(Sampling) if field.name != "schema"} | _OPENAI
+SamplingFields: Any = create_model("SamplingFields", __base__=Body, **_SETTINGS)
+
+
+class GenerationBody(SamplingFields):
     model: str | None = None
-    max_tokens: TokenCount | None = None
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Biases = {}
-    seed: int | None = None
-    stop: Stops = []
-    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None  # a label for the caller's own use
+
+    # Clients send these whether or not they want anything. Values that would change the answer are refused.
+    tools: NoTools = None
+    functions: NoTools = None
+    tool_choice: NoCall = "none"
+    function_call: NoCall = "none"
+    parallel_tool_calls: bool = False
+    store: Annotated[Literal[False], expecting("false: this server stores nothing")] = False
+    modalities: Annotated[list[Literal["text"]] | None, expecting('["text"]')] = None
+    reasoning_effort: Literal["none"] = "none"
+    verbosity: Literal["medium"] = "medium"
+    # Labels, and hints about billing and caching.
+    user: str = ""
+    safety_identifier: str = ""
+    metadata: Unread = None
+    service_tier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    prompt_cache_options: Unread = None
 
     def sampling(self, max_tokens: int) -> Sampling:
-        same = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "ignore_eos"}
-        return Sampling(
-            max_tokens,
-            stop=self.stop or None,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            **self.model_dump(include=same | {"presence_penalty", "frequency_penalty"}),
-        )
+        settings = {name: getattr(self, name) for name in _SETTINGS} | {
+            "max_tokens": max_tokens,
+            "stop": self.stop or None,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "schema": self.response_format.as_schema(),
+        }
+        return Sampling(**settings)
 
 
 class CompletionBody(GenerationBody):
     prompt: Prompts = ""
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
     best_of: int | None = None
     suffix: Annotated[Literal[""], expecting("left out: the model writes only at the end of a text")] = ""
+
+    @property
+    def prompts(self) -> Sequence[Any]:
+        is_batch = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
+        return self.prompt if is_batch else [self.prompt]
 
 
 class TextPart(Body):
@@ -112,16 +176,20 @@ class Message(Body):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        str | Annotated[list[TextPart], Field(fail_fast=True)], expecting("a string or a list of text parts")
-    ]
+        str | Annotated[list[TextPart], Field(fail_fast=True)] | None, expecting("a string or a list of text parts")
+    ] = None
+    tool_calls: NoTools = None
+    function_call: Annotated[None, _NO_TOOLS] = None
+
+    @model_validator(mode="after")
+    def check_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise PydanticCustomError("form", "needs content")
+        return self
 
     @property
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-
-
-class TextFormat(Body):
-    type: Literal["text"]
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content or ())
 
 
 class ChatBody(GenerationBody):
@@ -129,13 +197,12 @@ class ChatBody(GenerationBody):
     max_completion_tokens: TokenCount | None = None  # the newer name of max_tokens
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    response_format: TextFormat | None = None
 
 
 class TokenizeBody(Body):
     model: str | None = None
     prompt: Annotated[str, Field(max_length=MAX_TOKENIZED)]
-    add_special_tokens: bool = False  # the tokenizer adds none either way
+    add_special_tokens: bool = False  # a beginning token, if the tokenizer has one
 
 
 class DetokenizeBody(Body):

@@ -1,18 +1,15 @@
-"""POST /v1/chat/completions, for models that were fine-tuned on instructions."""
+"""POST /v1/chat/completions, for models that have a chat template."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from itertools import groupby
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
 from glassgpt.server.answer import Answer, Object
-from glassgpt.server.bodies import ChatBody, Message
+from glassgpt.server.bodies import ChatBody
 from glassgpt.server.errors import ApiError
 from glassgpt.server.job import Update
 from glassgpt.server.models import Served
-from glassgpt.template import apply_template
 
 router = APIRouter()
 
@@ -23,37 +20,30 @@ ROLE = {"role": "assistant", "content": ""}
 async def chat(body: ChatBody, workers: Served) -> Response:
     """Answer the last message."""
     worker = workers.pick(body.model)
-    template = worker.model.checkpoint.template
-    if template is None:
-        message = f"{worker.name} was not fine-tuned on instructions, so it has no template; use /v1/completions"
+    if worker.model.chat_template is None:
+        message = f"{worker.name} is not a chat model, so it has no template; use /v1/completions"
         raise ApiError(400, message, "model", "no_template")
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    prompt = word_conversation(template, body.messages)
-    answer = ChatCompletion(worker, body, echo=False, alternatives=body.top_logprobs if body.logprobs else None)
-    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    return await answer.respond([prompt], limit)
-
-
-def word_conversation(template: Mapping[str, str], messages: Sequence[Message]) -> str:
-    """The system text, then each user turn in the template and followed by its reply, with blank lines between."""
-    turns = [message for message in messages if message.role in ("user", "assistant")]
-    if not turns or turns[-1].role != "user":
+    turns = [message.role for message in body.messages if message.role in ("user", "assistant")]
+    if turns[-1:] != ["user"]:
         raise ApiError(400, "the conversation must end with a message from the user", "messages")
-    prompt = "".join(f"{m.text}\n\n" for m in messages if m.role in ("system", "developer") and m.text)
-    for role, run in groupby(turns, key=lambda message: message.role):
-        text = "\n\n".join(message.text for message in run)
-        prompt += apply_template(template, text) if role == "user" else f"{text}\n\n"
-    return prompt
+    messages = [{"role": message.role, "content": message.text} for message in body.messages]
+    answer = ChatCompletion(worker, body, [messages], False, body.top_logprobs if body.logprobs else None)
+    return await answer.respond(body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens)
 
 
 class ChatCompletion(Answer):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    prompt_param = "messages"
     default_max_tokens = sys.maxsize  # as many as fit the context
 
+    def length(self, prompt: list[dict[str, str]]) -> int:
+        return sum(len(message["content"]) for message in prompt)
+
     def choice(self, update: Update) -> Object:
-        text = "".join(self.requests[update.choice].pieces[update.new])
+        text = "".join(self.streams[update.choice].pieces[update.new])
         return {
             "index": update.choice,
             **({"delta": {"content": text}} if self.body.stream else {"message": {**ROLE, "content": text}}),

@@ -18,7 +18,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 # What json.loads raises besides syntax errors. FastAPI words them all alike.
 _UNREADABLE: dict[type, str] = {
     UnicodeDecodeError: "is not valid UTF-8; send it in that encoding",
-    RecursionError: "is nested too deeply; no parameter needs more than five levels",
+    RecursionError: "is nested too deeply; flatten it",
     ValueError: "holds a number of thousands of digits; shorten it",
 }
 
@@ -43,6 +43,10 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return Response(to_json(self.body()), self.status, self.headers, "application/json")
+
+
+def busy(cause: str, code: str) -> ApiError:
+    return ApiError(429, f"{cause}; try again shortly", code=code, headers={"Retry-After": "1"})
 
 
 def explain(error: Exception) -> ApiError:

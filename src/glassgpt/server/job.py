@@ -6,39 +6,48 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from glassgpt.decoding.request import Request
-from glassgpt.server.errors import ApiError
+from glassgpt.results import Stream
+from glassgpt.server.errors import ApiError, failure
 
 
 class Update(NamedTuple):
-    """What one request has written since its last update."""
+    """What one stream has written since its last update."""
 
-    choice: int  # its place among the job's requests
-    new: slice  # of its `pieces` and its `generated`
+    choice: int  # its place among the job's streams
+    new: slice  # of its `pieces`
     finish_reason: str | None
 
 
 class Job:
     """Iterate over it for lists of updates. Unless it is `streamed`, one list comes, at the end."""
 
-    def __init__(self, requests: Sequence[Request], streamed: bool) -> None:
-        self.requests, self.streamed = requests, streamed
+    def __init__(self, streams: Sequence[Stream], streamed: bool) -> None:
+        self.streams, self.streamed = streams, streamed
         self.began = perf_counter()
         self.error: ApiError | None = None
+        self.cancelled = False
         self.news = asyncio.Event()
-        # Only the model's thread changes these four.
-        self.queued = deque(requests)
-        self.active: list[Request] = []
+        # Only the model's thread changes these three.
+        self.queued = deque(streams)
+        self.active: list[Stream] = []
         self.has_written = False
-        self.last_turn = self.began
-        self._sent = dict.fromkeys(range(len(requests)), 0)  # tokens reported, for each request not reported finished
+        self._sent = dict.fromkeys(range(len(streams)), 0)  # tokens reported, for each stream not reported finished
+
+    @property
+    def waiting(self) -> int:
+        return 0 if self.cancelled else len(self.queued)
+
+    @property
+    def done(self) -> bool:
+        return not (self.active or self.queued)
 
     def cancel(self) -> None:
-        for request in self.requests:
-            request.cancel()
+        for stream in self.streams:
+            stream.cancel()
+        self.cancelled = True
 
     def fail(self, error: ApiError) -> None:
-        self.error = error
+        self.error = self.error or error
         self.cancel()
 
     def __aiter__(self) -> "Job":
@@ -49,7 +58,7 @@ class Job:
             await self.news.wait()
             self.news.clear()
             updates = self._updates()
-            if self.error:  # checked after reading, because a failed request looks finished
+            if self.error:  # checked after reading, because a failed stream looks finished
                 raise self.error
             if updates:
                 return updates
@@ -58,9 +67,11 @@ class Job:
     def _updates(self) -> list[Update]:
         updates = []
         for choice, sent in list(self._sent.items()):
-            request = self.requests[choice]
+            stream = self.streams[choice]
             # In this order: the model's thread may be running, and it sets the reason after the last piece.
-            reason, written = request.finish_reason, len(request.pieces)
+            reason, written = stream.finish_reason, len(stream.pieces)
+            if stream.error and not self.error:
+                self.fail(failure(stream.error))
             if reason or written > sent:
                 updates.append(Update(choice, slice(sent, written), reason))
                 self._sent[choice] = written

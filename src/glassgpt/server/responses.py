@@ -1,6 +1,6 @@
 """JSON and server-sent events, written without FastAPI's slow walk over every value."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any
 
@@ -9,6 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from glassgpt.server.errors import explain
+
+PIECE = 2**16  # about this many bytes of a response are handed to the connection at once
 
 
 def encode(value: Any) -> bytes:
@@ -23,31 +25,44 @@ class Json(Response):
 
 
 class EventStream(Response):
-    """Sends each list that a generator yields as one write of `data:` events, and then `data: [DONE]`.
+    """Sends each batch that a generator yields as `data:` events, and then `data: [DONE]`.
 
-    The status waits for the first list, so an error before it is a plain HTTP error. A later one is a last event,
-    because clients take a stream that just stops for a whole one.
+    The status waits for the first batch, so an error before it is a plain HTTP error.
     """
 
-    def __init__(self, batches: AsyncGenerator[list[Any], None]) -> None:
+    TYPE = "text/event-stream"
+
+    def __init__(self, batches: AsyncGenerator[Iterable[Any], None]) -> None:
         self.batches = batches
-        self.status_code, self.background = 200, None
-        self.media_type = "text/event-stream"
+        self.status_code, self.background, self.media_type = 200, None, self.TYPE
         self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self.batches):
-            batch: list[Any] | None = await anext(self.batches, [])
+            batch: Iterable[Any] | None = await anext(self.batches, [])
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             try:
                 while batch is not None:
-                    await send({"type": "http.response.body", "body": events(batch), "more_body": True})
+                    for data in _writes(batch):
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
                     batch = await anext(self.batches, None)
                 ending = b"data: [DONE]\n\n"
             except Exception as error:
-                ending = events([explain(error).body()])
+                ending = event(explain(error).body())
         await send({"type": "http.response.body", "body": ending})
 
 
-def events(values: list[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % encode(value) for value in values])
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def _writes(batch: Iterable[Any]) -> Iterator[bytes]:
+    """Whole events only, so that an error event can follow any write."""
+    data = bytearray()
+    for value in batch:
+        data += event(value)
+        if len(data) >= PIECE:
+            yield bytes(data)
+            data.clear()
+    if data:
+        yield bytes(data)

@@ -1,24 +1,27 @@
-"""The app on a socket: starting, dropping stalled clients, and draining."""
+"""The app on a socket: starting, in the foreground or the background, and draining."""
 
 import asyncio
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from time import monotonic
 from types import FrameType
 from typing import Any
 
-import h11
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from glassgpt.api import Model
 from glassgpt.errors import GlassGPTError
 from glassgpt.server.app import create_app
+from glassgpt.server.connections import ACCEPTED_AT_ONCE, Connection, Connections
 from glassgpt.server.errors import ApiError
 from glassgpt.server.settings import Settings
+
+BACKLOG = 2048  # connections that the system holds until they are accepted
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -29,21 +32,25 @@ def listen(settings: Settings) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise GlassGPTError(
-            f"cannot listen on {settings.host} port {settings.port} ({cause}); choose another --host or --port"
+            f"cannot listen on {settings.host} port {settings.port} ({cause}); choose another `host` or `port`"
         ) from None
 
 
 class Server(uvicorn.Server):
-    """`run([listen(settings)])` serves until SIGTERM, Ctrl-C or `should_exit`. `on_ready` is given the URL."""
+    """Serves models by name: `run` blocks, and `start` does not. `on_ready` is given the URL."""
 
     def __init__(self, models: Mapping[str, Model], settings: Settings, on_ready: Callable[[str], Any] = print) -> None:
-        self.app, self.settings, self.on_ready = create_app(models, settings), settings, on_ready
+        self.models, self.settings, self.on_ready = models, settings, on_ready
+        self.app, self.url = create_app(models, settings), ""
+        self.connections = Connections(settings.stall_seconds)
+        self.app.state.traffic.most_working = self.connections.limit * 7 // 8
         self.interrupted = False
-        for model in models.values():
-            model.generate([0], 16, temperature=0, ignore_eos=True)  # loads the kernels and prepares the draft model
+        self._listening, self._ended = Future[None](), Future[None]()  # of a server on a thread of its own
         config = uvicorn.Config(
             self.app,
-            http=partial(Connection, stall_seconds=settings.stall_seconds),  # type: ignore[arg-type]
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            backlog=ACCEPTED_AT_ONCE,
+            loop="asyncio",
             ws="none",
             lifespan="on",
             log_config=None,
@@ -55,14 +62,63 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """Warm the models up, and serve until SIGTERM, Ctrl-C or `should_exit`."""
+        sockets = sockets or [listen(self.settings)]
+        for model in self.models.values():
+            model.warm_up()
+        if not in_event_loop():
+            super().run(sockets)
+            return
+        try:  # a notebook's cell, whose thread cannot run a second loop
+            self._start(sockets)
+            self.on_ready(self.url)
+            while not wait([self._ended], 0.2).done:  # on Windows, Ctrl-C does not end an unlimited wait
+                pass
+        finally:
+            self.stop()
+
+    def start(self) -> str:
+        """Serve from a background thread, without warming up. Returns the URL."""
+        self._start([listen(self.settings)])
+        return self.url
+
+    def stop(self) -> None:
+        """End the open requests as Ctrl-C does, and wait for a background thread to finish."""
+        self.should_exit = self.interrupted = True
+        if self._ended.running():
+            self._ended.result()
+
+    def _start(self, sockets: list[socket.socket]) -> None:
+        def serve() -> None:
+            try:
+                uvicorn.Server.run(self, sockets)
+                self._ended.set_result(None)
+            except BaseException as error:
+                self._ended.set_exception(error)
+
+        self._ended.set_running_or_notify_cancel()
+        threading.Thread(target=serve, name="glassgpt server", daemon=True).start()
+        for future in wait([self._listening, self._ended], return_when=FIRST_COMPLETED).done:
+            future.result()
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        host, port = self.servers[0].sockets[0].getsockname()[:2]
-        self.on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        assert sockets
+        for listener in sockets:
+            listener.listen(BACKLOG)  # asyncio has one number for the system's queue and for how many it takes at once
+        host, port = sockets[0].getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._listening.set_result(None)
+        if not self._ended.running():  # a notebook shows what is printed under the cell of the thread that prints it
+            self.on_ready(self.url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        self.interrupted |= sig == signal.SIGINT
+        """uvicorn raises a signal again once it has drained. That is right for Ctrl-C, but SIGTERM is a normal end."""
+        if sig == signal.SIGINT:
+            super().handle_exit(sig, frame)
+            self.interrupted = True
+        self.should_exit = True
         self.force_exit = False  # uvicorn's answer to a second Ctrl-C prints tracebacks, and is hardly sooner
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -75,39 +131,14 @@ class Server(uvicorn.Server):
         deadline = monotonic() + self.settings.drain_seconds
         while not self.interrupted and monotonic() < deadline:
             await asyncio.sleep(0.05)
-        for worker in self.app.state.workers.values():
-            worker.fail_all(ApiError(503, "the server is shutting down; send the request again", code="shutting_down"))
+        traffic = self.app.state.traffic
+        traffic.interrupt(ApiError(503, "the server is shutting down; send the request again", code="shutting_down"))
         await asyncio.sleep(0.5)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        self.connections.drop_all()
 
 
-class Connection(H11Protocol):
-    """uvicorn waits for ever on a client that stops in the middle of sending or reading. This drops it."""
-
-    def __init__(self, *, stall_seconds: float, **rest: Any) -> None:
-        super().__init__(**rest)
-        self.stall_seconds = stall_seconds
-        self.received = 0
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._watch(None)
-
-    def data_received(self, data: bytes) -> None:
-        self.received += len(data)
-        super().data_received(data)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
-
-    def _watch(self, before: tuple[int, int] | None) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        clients_turn = unsent or self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
-        progress = (self.received, unsent) if clients_turn else None
-        if progress and progress == before:
-            self.transport.abort()
-        else:
-            self._timer: asyncio.TimerHandle = self.loop.call_later(self.stall_seconds, self._watch, progress)
+def in_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False

@@ -4,21 +4,22 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Annotated
 
 from glassgpt.errors import GlassGPTError, check_int, check_number
-
-KEY_VARIABLE = "GLASSGPT_API_KEY"
+from glassgpt.flags import Flag
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = "127.0.0.1"
-    port: int = 8000  # 0 takes any free port
+    host: Annotated[str, Flag("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Flag("0 takes any free port.")] = 8000
     api_key: str | None = field(default=None, repr=False)
     allow_hosts: Sequence[str] = ()  # more names that clients may call this server by
-    max_queue: int = 1024  # sequences that may wait for one model
-    stall_seconds: float = 30  # how long a client may neither send nor read
-    drain_seconds: float = 25  # under the 30 s after which Kubernetes kills a process
+    max_queue: Annotated[int, Flag("How many sequences may wait for one model.")] = 1024
+    stall_seconds: float = 30  # how long a client may take to send or read a few kilobytes
+    # Under the 30 s after which Kubernetes kills a process.
+    drain_seconds: Annotated[float, Flag("How long requests may go on after SIGTERM.")] = 25
 
     def __post_init__(self) -> None:
         check_int("port", self.port, 0, 65535)
@@ -31,7 +32,7 @@ class Settings:
         if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):
             raise GlassGPTError("the API key must be one or more ASCII letters, digits or signs, without spaces")
         if self.api_key is None and not is_loopback(self.host):
-            raise GlassGPTError(f"other machines can reach {self.host}: set a key with --api-key or {KEY_VARIABLE}")
+            raise GlassGPTError(f"other machines can reach {self.host}: set `api_key`")
 
     def answers_to(self, name: str) -> bool:
         """A web page can point a name of its own at this server, so unknown names are refused. It cannot an address."""

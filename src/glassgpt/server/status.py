@@ -41,6 +41,6 @@ def describe(worker: Worker) -> dict[str, Any]:
         "object": "model",
         "created": worker.created,
         "owned_by": "glassgpt",
-        "context_length": worker.model.config.context_length,
-        "chat": worker.model.checkpoint.template is not None,
+        "context_length": worker.model.context,
+        "chat": worker.model.chat_template is not None,
     }

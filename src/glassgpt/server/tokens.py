@@ -1,6 +1,6 @@
 """The tokenizer routes, in the form that vLLM gave them and lm-eval expects."""
 
-import threading
+from functools import partial
 
 from fastapi import APIRouter
 from starlette.responses import Response
@@ -8,32 +8,31 @@ from starlette.responses import Response
 from glassgpt.server.bodies import DetokenizeBody, TokenizeBody
 from glassgpt.server.models import Served
 from glassgpt.server.responses import Json
-from glassgpt.text.chunks import split_text
+from glassgpt.server.threads import in_thread
 
 router = APIRouter()
-_tokenising = threading.Lock()  # one piece at a time: an unbroken text takes up to 500 bytes of memory a character
-
-# Plain functions, which FastAPI runs on other threads: a long text must not hold up the streams.
 
 
 @router.get("/tokenizer_info")
-def tokenizer_info(workers: Served, model: str | None = None) -> Response:
+async def tokenizer_info(workers: Served, model: str | None = None) -> Response:
     lm = workers.pick(model).model
-    end = lm.tokenizer.token_text(lm.tokenizer.eos_ids[0]) if lm.tokenizer.eos_ids else None
-    sizes = {"vocab_size": lm.config.vocab_size, "max_model_len": lm.config.context_length}
-    return Json({"eos_token": end, "bos_token": end, "pad_token": None, **sizes})
+    tokenizer = lm.tokenizer
+    end = tokenizer.token_text(tokenizer.eos_ids[0]) if tokenizer.eos_ids else None
+    start = tokenizer.token_text(tokenizer.start_id) if tokenizer.bos_ids or end else None
+    sizes = {"vocab_size": lm.config.vocab_size, "max_model_len": lm.context}
+    return Json({"eos_token": end, "bos_token": start, "pad_token": None, **sizes})
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, workers: Served) -> Response:
+async def tokenize(body: TokenizeBody, workers: Served) -> Response:
     lm = workers.pick(body.model).model
-    tokens = []
-    for piece in split_text([body.prompt], lm.tokenizer):
-        with _tokenising:
-            tokens += lm.encode(piece)
-    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": lm.config.context_length})
+    tokens = await in_thread(partial(lm.encode, body.prompt), len(body.prompt))
+    if body.add_special_tokens:
+        tokens = lm.tokenizer.begin(tokens)
+    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": lm.context})
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeBody, workers: Served) -> Response:
-    return Json({"prompt": workers.pick(body.model).model.tokenizer.decode(body.tokens)})
+async def detokenize(body: DetokenizeBody, workers: Served) -> Response:
+    tokenizer = workers.pick(body.model).model.tokenizer
+    return Json({"prompt": await in_thread(partial(tokenizer.decode, body.tokens), len(body.tokens))})

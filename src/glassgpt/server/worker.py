@@ -1,17 +1,17 @@
-"""The thread that runs one model, and the event loop's way to give it work."""
+"""The threads that run one model, and the event loop's way to give them work."""
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from time import perf_counter, time
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from glassgpt.api import Model
-from glassgpt.decoding.request import Request
-from glassgpt.server.errors import ApiError, failure
+from glassgpt.results import Stream
+from glassgpt.server.errors import busy, failure
+from glassgpt.server.exchange import response_share
 from glassgpt.server.job import Job
 from glassgpt.server.metrics import Metrics
 
@@ -19,143 +19,123 @@ T = TypeVar("T")
 
 # Each write to a socket takes a core from the kernels, so after its first token a stream is written only this often.
 FLUSH_SECONDS = 0.05
+CALL_BYTES = 32 * 2**20  # set aside for a call's result until its size is known
 
 
 class Worker:
-    """Steps the model's scheduler while there is work, and wakes the event loop at most once a step."""
+    """Steps the model while it has jobs, and wakes the event loop at most once a step."""
 
     def __init__(self, name: str, model: Model, max_queue: int, metrics: Metrics) -> None:
         self.name, self.model, self.max_queue, self.metrics = name, model, max_queue, metrics
-        self.scheduler = model.scheduler
         self.created = int(time())
-        self._jobs: set[Job] = set()  # the event loop changes it, so the thread iterates over copies
-        self._calls: dict[Future, Callable[[], Any]] = {}
-        self._begun: set[Job] = set()  # the thread's own: jobs with a request in the scheduler
+        self._jobs: set[Job] = set()  # the event loop adds to it, and the thread removes those that have ended
+        self._calls = 0
+        self._calling, self._caller = asyncio.Lock(), ThreadPoolExecutor(1, f"{name} calls")
         self._wake = threading.Event()
         self._stopping = False
         self._flushed = 0.0
-        metrics.slots.labels(name).set(self.scheduler.capacity)
-        metrics.running.labels(name).set_function(lambda: len(self.scheduler.running))
-        metrics.waiting.labels(name).set_function(self.waiting)
+        metrics.watch(name, model, self.waiting)
 
-    def waiting(self) -> int:
-        return sum(len(job.queued) for job in self._jobs.copy()) + len(self._calls)
+    def waiting(self, most_each: int | None = None) -> int:
+        """The sequences and calls in the queue, counting at most `most_each` of a job's."""
+        counts = [job.waiting for job in self._jobs.copy()]
+        return self._calls + sum(min(count, most_each or count) for count in counts)
+
+    def check_room(self, sequences: int) -> None:
+        """No job counts for more than the newcomer brings, so large ones cannot fill the queue for small ones."""
+        if self.waiting(sequences) >= self.max_queue:
+            raise busy(f"the queue of {self.max_queue:,} sequences is full", "queue_full")
 
     @contextmanager
-    def submit(self, requests: Sequence[Request], streamed: bool = True) -> Iterator[Job]:
-        """Queue requests. Leaving the block, as a route does when its client disconnects, cancels what is left."""
-        self.check_room()
-        job = Job(requests, streamed)
-        self._jobs.add(job)
-        self._wake.set()
+    def submit(self, streams: Sequence[Stream], streamed: bool = True) -> Iterator[Job]:
+        """Start streams. Leaving the block, as a route does when its client disconnects, cancels what is left."""
+        self.check_room(len(streams))
+        job = Job(streams, streamed)
         try:
+            self.model.start(streams)
+            self._jobs.add(job)
+            self._wake.set()
             yield job
         finally:
-            self._jobs.remove(job)
             job.cancel()
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Run a function that uses the model, between two steps."""
-        self.check_room()
-        future = Future[T]()
-        self._calls[future] = function
-        self._wake.set()
+        """Run a function that uses the model, one at a time, while the streams go on."""
+        self.check_room(1)
+        share = response_share.get()
+        self._calls += 1
         try:
-            return await asyncio.wrap_future(future)
+            async with self._calling:
+                await share.reserve(CALL_BYTES)
+                return await asyncio.wrap_future(self._caller.submit(function))
         finally:
-            self._calls.pop(future, None)
-
-    def fail_all(self, error: ApiError) -> None:
-        for job in self._jobs:
-            job.fail(error)
-            job.news.set()
+            self._calls -= 1
+            share.resize(0)
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        """Run the thread, on behalf of the current event loop."""
+        """Run the threads, on behalf of the current event loop."""
         thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], name=self.name, daemon=True)
         thread.start()
         try:
             yield
         finally:
+            self._caller.shutdown(wait=False, cancel_futures=True)
             self._stopping = True
             self._wake.set()
             thread.join()
-
-    def check_room(self) -> None:
-        if self.waiting() >= self.max_queue:
-            message = f"the queue of {self.max_queue:,} sequences is full; try again shortly"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
     # The rest runs on the model's thread.
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._stopping:
             self._wake.clear()
-            self._run_a_call()
-            if ready := self._step():
-                loop.call_soon_threadsafe(announce, ready)
-            del ready  # an idle thread must not keep the last results alive
-            if not (self.scheduler.busy or self.waiting() or self._stopping):
+            if self._jobs:
+                self._step(loop)
+            elif not self._stopping:
                 self._wake.wait()
 
-    def _run_a_call(self) -> None:
-        for future, function in list(self._calls.copy().items())[:1]:
-            self._calls.pop(future, None)
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
-
-    def _step(self) -> list[Job]:
-        """Take one step, and return the jobs that have something to report."""
-        self._feed()
+    def _step(self, loop: asyncio.AbstractEventLoop) -> None:
+        cancelled = {job for job in self._jobs.copy() if job.cancelled}  # this step frees their slots
+        refusal = None
         try:
-            self.scheduler.step()
-        except Exception as error:  # there is no telling whose fault it was, so the whole batch ends
+            self.model.step()
+        except Exception as error:
             refusal = failure(error)
-            for job in self._begun:
-                job.fail(refusal)
         now = perf_counter()
         if flush := now - self._flushed >= FLUSH_SECONDS:
             self._flushed = now
-        ready = [job for job in self._begun if self._review(job, now, flush)]
-        self._begun = {job for job in self._begun if job.active}
-        return ready
-
-    def _feed(self) -> None:
-        """Fill the free slots from the jobs in turn, so that a thousand prompts do not hold up a single one."""
-        free = self.scheduler.capacity - len(self.scheduler.running) - len(self.scheduler.waiting)
-        if free <= 0:
-            return
-        turns = deque(sorted((job for job in self._jobs.copy() if job.queued), key=lambda job: job.last_turn))
-        while turns and free > 0:
-            job = turns.popleft()
-            request = job.queued.popleft()
-            job.active.append(request)
-            job.last_turn = perf_counter()
-            self._begun.add(job)
-            self.metrics.prompt_tokens.labels(self.name).inc(request.prompt_length)
-            self.scheduler.submit(request)
-            free -= 1
-            if job.queued:
-                turns.append(job)
+        jobs = self._jobs.copy()
+        ready = [job for job in jobs if self._review(job, now, flush)]
+        if refusal:  # there is no telling whose fault it was, so the whole batch ends
+            for job in [job for job in jobs if job.active] or jobs:
+                job.fail(refusal)
+                ready.append(job)
+        self._jobs -= cancelled | {job for job in jobs if job.done and not job.cancelled}
+        if ready:
+            loop.call_soon_threadsafe(announce, ready)
 
     def _review(self, job: Job, now: float, flush: bool) -> bool:
         """Count what a step did for a job. Returns whether its client should hear of it now."""
-        first = not job.has_written and any(request.pieces for request in job.active)
+        if job.done:
+            return False
+        metrics = self.metrics
+        while job.queued and (job.queued[0].started or job.queued[0].finish_reason):
+            job.active.append(stream := job.queued.popleft())
+            metrics.prompt_tokens.labels(self.name).inc(len(stream.prompt_ids) if stream.started else 0)
+        first = not job.has_written and any(stream.pieces for stream in job.active)
         if first:
             job.has_written = True
-            self.metrics.first_token.labels(self.name).observe(now - job.began)
-        ended = [request for request in job.active if request.finish_reason]
-        for request in ended:
-            job.active.remove(request)
-            self.metrics.generated_tokens.labels(self.name).inc(len(request.pieces))
-        done = not (job.active or job.queued)
-        if done:
-            self.metrics.duration.labels(self.name).observe(now - job.began)
-        return bool(done or job.error or (job.streamed and (first or ended or flush)))
+            metrics.first_token.labels(self.name).observe(now - job.began)
+        ended = [stream for stream in job.active if stream.finish_reason]
+        for stream in ended:
+            job.active.remove(stream)
+            metrics.generated_tokens.labels(self.name).inc(len(stream.pieces))
+            if stream.error and not job.error:
+                job.fail(failure(stream.error))
+        if job.done:
+            metrics.duration.labels(self.name).observe(now - job.began)
+        return bool(job.done or job.error or (job.streamed and (first or ended or flush)))
 
 
 def announce(jobs: list[Job]) -> None:
