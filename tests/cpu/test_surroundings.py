@@ -53,6 +53,30 @@ def test_the_cache_is_bounded(cache, tiny, tmp_path, monkeypatch):
     assert len(list(cache.glob("weights/*.0.packed"))) == 2
 
 
+def test_packed_weights_go_when_their_model_does(cache, tiny_folder, tmp_path):
+    glassgpt.load(tiny_folder)
+    for seed in 1, 2, 3:
+        tiny_model(seed).save(tmp_path / "tuned")
+        glassgpt.load(tmp_path / "tuned", "int8")
+        assert len(list(cache.glob("weights/*.packed"))) == 3
+    shutil.rmtree(tmp_path / "tuned")
+    glassgpt.load(tiny_folder)
+    assert len(list(cache.glob("weights/*"))) == 2  # the first model's weights, and its note
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_loaded_model_outlives_its_file(cache, tiny, tiny_folder, tmp_path, monkeypatch, kept):
+    monkeypatch.setattr(backend, "DRAFT_FROM", 0)
+    monkeypatch.setattr(backend, "PATIENCE", 0)
+    monkeypatch.setattr(store, "SMALLEST", 0 if kept else 10**9)
+    lm = glassgpt.load(folder := shutil.copytree(tiny_folder, tmp_path / "model"))
+    tiny_model(seed=1).save(tmp_path / "other")
+    shutil.copyfile(tmp_path / "other/model.safetensors", folder / "model.safetensors")
+    with pytest.warns(match="draft model"):
+        assert lm.generate("abc", 20, seed=1, ignore_eos=True) == tiny.generate("abc", 20, seed=1, ignore_eos=True)
+    np.testing.assert_array_equal(glassgpt.load(folder).logits("abc"), tiny_model(seed=1).logits("abc"))
+
+
 def test_only_generating_makes_the_draft_model(cache, tiny_folder, monkeypatch):
     monkeypatch.setattr(backend, "DRAFT_FROM", 0)
     lm = glassgpt.load(tiny_folder)
