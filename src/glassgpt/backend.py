@@ -100,11 +100,6 @@ def token_numbers(vocabulary: int) -> NDArray[np.uint64]:
     return np.frombuffer(shake_128(b"glassgpt").digest(8 * vocabulary), "<u8") | 1
 
 
-class Trace(NamedTuple):
-    hidden_states: Floats  # [layers + 1, T, D]: the input of the blocks, then each block's output
-    attention: Floats  # [watched heads, T, T]
-
-
 class Logits(ABC):
     """Rows of logits that are not computed until asked for, so that they can be reduced where they are made."""
 
@@ -152,19 +147,6 @@ class Backend(ABC):
     @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:
         """Give slot `target` the first `length` positions of slot `source`."""
-
-    def trace(
-        self, slot: int, tokens: Sequence[int], watch: Sequence[tuple[int, int]], off: Sequence[tuple[int, int]]
-    ) -> Trace:
-        """Read tokens from position 0, recording the (layer, head) pairs in `watch` and zeroing those in `off`."""
-        states = np.empty((self.config.n_layers + 1, len(tokens), self.config.emb_dim), np.float32)
-        maps = np.empty((len(watch), len(tokens), len(tokens)), np.float32)
-        hooks = [Hook("residual", i, lambda _, x, to=to: np.copyto(to, x)) for i, to in enumerate(states)]
-        for (layer, head), to in zip(watch, maps, strict=True):
-            hooks.append(Hook(ATTENTION, layer, lambda _, x, to=to, head=head: np.copyto(to, x[:, head])))
-        hooks += [Hook("heads", layer, lambda _, x, head=head: x[:, head].fill(0)) for layer, head in off]
-        self.forward([Segment(slot, 0, tokens, 0, hooks)])
-        return Trace(states, maps)
 
     @abstractmethod
     def read_out(self, hidden: Floats) -> Logits:

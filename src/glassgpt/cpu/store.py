@@ -13,7 +13,7 @@ import numpy as np
 
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.cpu.compiling import version
-from glassgpt.cpu.memory import allocate
+from glassgpt.cpu.memory import allocate, ask_for_huge_pages
 from glassgpt.cpu.weights import Weights
 from glassgpt.files import atomic, cache_folder
 
@@ -111,8 +111,7 @@ def _map(path: Path, size: int) -> np.ndarray:
         mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)  # ValueError if the file is too short
     with suppress(OSError):
         os.utime(path, (time.time(), SEAL))
-    with suppress(AttributeError, OSError):  # Linux only
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    ask_for_huge_pages(mapping, 0, size)
     return np.frombuffer(mapping, np.uint8)
 
 
