@@ -43,6 +43,10 @@ def test_heads_are_asked_for(cli, tmp_path):
         ("model model/model.safetensors --to gguf --overwrite", "would replace the source"),
         ("run/ckpt.pt run/ckpt.pt --overwrite", "would replace the source"),
         ("run run/ckpt.pt --overwrite", "would replace the source"),
+        ("bare/model.safetensors bare --heads 2 --overwrite", "would replace the source"),
+        ("run model --tokenizer model/tokenizer.json --overwrite", "would replace the source"),
+        ("model bare --overwrite", "has no config.json"),
+        ("run model/config.json --to gguf --overwrite", "part of a model"),
         ("model run/ckpt.pt", "add --overwrite"),
         ("run model", "add --overwrite"),
         ("model run --to gguf", "writes a file"),
@@ -58,6 +62,7 @@ def test_mistakes_lose_nothing(arguments, reason, cli, tiny_folder, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_folder, "model")
     cli("convert", "model", "run/ckpt.pt")
+    shutil.copytree("model", "bare", ignore=shutil.ignore_patterns("config.json"))
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     status, out, err = cli("convert", *arguments.split())
     assert (status, out, err.count("\n")) == (1, "", 1)

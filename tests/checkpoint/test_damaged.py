@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,9 @@ DAMAGE = [
     (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),
     (lambda folder: (folder / "config.json").unlink(), "no config.json"),
     (lambda folder: (folder / "config.json").write_text("[" * 100_000), "config.json is not valid JSON"),
+    (lambda folder: (folder / "config.json").write_bytes(b'{"caf\xe9": 1}'), "config.json is not UTF-8"),
+    (lambda folder: (folder / "tokenizer.json").rename(folder / "spiece.model"), "is a SentencePiece model"),
+    (lambda folder: (folder / "model.safetensors").rename(folder / "tf_model.h5"), "is a TensorFlow model"),
     (tensor(np.nan), "pos_emb.weight holds NaN"),
     (tensor(1e300), "pos_emb.weight holds NaN or infinity"),
     (tensor(1), "is I64"),
@@ -153,3 +157,20 @@ def test_other_things_that_torch_saves(tmp_path):
             open_checkpoint(tmp_path / f"{i}.pt")
     with pytest.raises(GlassGPTError, match="holds 2 checkpoints; name one"):
         open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named", "reason"),
+    [
+        ("124M/model.ckpt.index", b"\0\0", ("", "124M", "124M/model.ckpt.index"), "TensorFlow checkpoint.*name gpt2"),
+        ("train.bin", b"\x80\x02\x13\0" * 9, ("", "train.bin"), "nanoGPT's tokenised corpus"),
+        ("meta.pkl", pickle.dumps({"itos": ["a"]}), ("meta.pkl",), "nanoGPT's tokenizer"),
+        ("model.gguf", b"GGUF", ("", "model.gguf"), "a GGUF file"),
+    ],
+)
+def test_what_is_taken_for_a_model_is_named(file, content, named, reason, tmp_path):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_bytes(content)
+    for name in named:
+        with pytest.raises(GlassGPTError, match=reason):
+            open_checkpoint(tmp_path / name)

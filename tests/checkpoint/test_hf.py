@@ -13,15 +13,11 @@ from support import character_tokenizer, random_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
 
 from glassgpt import GlassGPTError
-from glassgpt.checkpoint import hf
+from glassgpt.checkpoint import Tensor, hf
+from glassgpt.checkpoint.families.gpt2 import GPT2
 from glassgpt.nn import GPTModel
 from glassgpt.sources import open_checkpoint
 from glassgpt.tokenizer import NoTokenizer, Tokenizer
-
-
-def edit_config(folder, **keys):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
 
 @pytest.mark.parametrize(
@@ -93,10 +89,10 @@ def test_a_tied_config_with_either_or_both_tensors(dropped, their_model, same_lo
     assert same_logits(tmp_path, model).tie_weights
 
 
-def test_a_tied_config_with_two_different_tensors_stays_untied(their_model, same_logits, tmp_path):
+def test_a_tied_config_with_two_different_tensors_stays_untied(their_model, same_logits, edit_json, tmp_path):
     model = their_model(tie_word_embeddings=False)
     model.save_pretrained(tmp_path)
-    edit_config(tmp_path, tie_word_embeddings=True)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     assert not same_logits(tmp_path, model).tie_weights
 
 
@@ -107,9 +103,9 @@ def test_a_state_dict_without_its_config(their_model, same_logits, tmp_path):
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, ()), (3, (3,)), ([4, 2], (4, 2)), (50256, ())])
-def test_end_of_text_ids(given, expected, their_model, tmp_path):
+def test_end_of_text_ids(given, expected, their_model, edit_json, tmp_path):
     their_model().save_pretrained(tmp_path)
-    edit_config(tmp_path, eos_token_id=given)
+    edit_json(tmp_path / "config.json", eos_token_id=given)
     hf.write(open_checkpoint(tmp_path), tmp_path / "again")
     assert open_checkpoint(tmp_path).tokenizer.eos_ids == expected
     assert open_checkpoint(tmp_path / "again").tokenizer.eos_ids == expected
@@ -129,9 +125,9 @@ def test_end_of_text_ids(given, expected, their_model, tmp_path):
         ({"n_inner": 5}, r"h.0.mlp.c_fc.weight has shape \[12, 48\]; the config needs \[12, 5\]"),
     ],
 )
-def test_refused_configs(keys, reason, their_model, tmp_path):
+def test_refused_configs(keys, reason, their_model, edit_json, tmp_path):
     their_model().save_pretrained(tmp_path)
-    edit_config(tmp_path, **keys)
+    edit_json(tmp_path / "config.json", **keys)
     with pytest.raises(GlassGPTError, match=reason):
         open_checkpoint(tmp_path)
 
@@ -216,3 +212,79 @@ def test_format_version_1_stays_readable():
     with torch.no_grad():
         logits = GPTModel.from_pretrained(folder)(torch.tensor([checkpoint.tokenizer.encode("abé")]))
     np.testing.assert_allclose(logits[0, -1], [-1.96262, 3.88636, 2.73003, -2.46255], atol=1e-4)
+
+
+def test_our_own_type_of_version_1_stays_readable(edit_json, same_logits, tmp_path):
+    """Release 0.1 kept GPT-2's keys and names for it, and added two fields."""
+    module = random_module(head_dim=5, head_bias=True, qkv_bias=True, out_bias=True)
+    state = {name: Tensor.of(value.numpy()) for name, value in module.state_dict().items()}
+    tensors = GPT2.naming.write(state, module.cfg)
+    save_file(
+        {GPT2.full_name(n): torch.tensor(t.read()).contiguous() for n, t in tensors.items()},
+        tmp_path / "model.safetensors",
+    )
+    own = {"format_version": 1, "template": None, "ids_only": True, "head_dim": 5, "head_bias": True}
+    edit_json(tmp_path / "config.json", **GPT2.write(module.cfg), model_type="glassgpt", glassgpt=own)
+    assert same_logits(tmp_path, module) == module.cfg
+
+
+def test_the_weights_of_our_own_type_stand_for_their_folder(same_logits, tmp_path):
+    hf.write(open_checkpoint(module := random_module(gated=True)), tmp_path)
+    assert same_logits(tmp_path / "model.safetensors", module) == module.cfg
+
+
+CHAT = "{{ bos_token }}{% for message in messages %}{{ message.content + eos_token }}\r\n{% endfor %}"
+
+
+@pytest.mark.parametrize("place", ["file", "key", "list"])
+def test_the_chat_template_is_read_and_saved(place, tiny_folder, edit_json, tmp_path):
+    folder, messages = shutil.copytree(tiny_folder, tmp_path / "model"), [{"role": "user", "content": "é"}]
+    listed = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": CHAT}]
+    edit_json(
+        folder / "tokenizer_config.json", bos_token="!", chat_template={"key": CHAT, "list": listed}.get(place, "no")
+    )
+    if place == "file":
+        (folder / "chat_template.jinja").write_bytes(CHAT.encode())
+    hf.write(open_checkpoint(folder), tmp_path / "again")
+    for saved in (folder, tmp_path / "again"):
+        assert open_checkpoint(saved).chat_template == CHAT
+        assert open_checkpoint(saved).tokenizer.named == {"bos_token": "!", "eos_token": "<|endoftext|>"}
+        assert AutoTokenizer.from_pretrained(saved).apply_chat_template(messages, tokenize=False) == "!é<|endoftext|>\n"
+
+
+def test_an_instruction_wording_becomes_a_chat_template_for_transformers(tmp_path):
+    checkpoint = open_checkpoint(random_module(), tokenizer=character_tokenizer())
+    hf.write(replace(checkpoint, template={"instruction": "Q {instruction} A"}), tmp_path)
+    chat = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template
+    assert chat([{"role": "user", "content": "Why?"}], tokenize=False, add_generation_prompt=True) == "Q Why? A"
+    assert open_checkpoint(tmp_path).chat_template is None
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "generation", "named", "expected"),
+    [
+        ("gpt2", 70, [5, 70], None, (5, 70)),
+        ("gpt2", 5, None, None, (5,)),
+        ("llama", 2, 2, None, (70,)),  # the library's default, and here a letter
+        ("llama", 70, 2, None, (2,)),
+        ("llama", None, None, "!", (66,)),
+        ("gpt_neox", 999, None, "!", (66,)),
+    ],
+)
+def test_where_end_tokens_come_from(family, config, generation, named, expected, their_model, edit_json, tmp_path):
+    their_model(family).save_pretrained(tmp_path)
+    character_tokenizer().inner.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "config.json", eos_token_id=config)
+    edit_json(tmp_path / "generation_config.json", eos_token_id=generation)
+    edit_json(tmp_path / "tokenizer_config.json", eos_token=named)
+    hf.write(open_checkpoint(tmp_path), tmp_path / "again")
+    assert (
+        open_checkpoint(tmp_path).tokenizer.eos_ids == open_checkpoint(tmp_path / "again").tokenizer.eos_ids == expected
+    )
+
+
+def test_gpt2s_end_token_left_in_the_config_of_another_vocabulary(their_model, tmp_path):
+    their_model(vocab_size=50265, n_embd=3, eos_token_id=50256).save_pretrained(tmp_path)
+    words = Tokenizer.from_characters(["<|endoftext|>", *map(chr, range(0x20000, 0x20000 + 50264))])
+    words.inner.save(str(tmp_path / "tokenizer.json"))
+    assert open_checkpoint(tmp_path).tokenizer.eos_ids == (0,)

@@ -15,6 +15,7 @@ from support import character_tokenizer
 
 from glassgpt import GlassGPTError
 from glassgpt.checkpoint import hub
+from glassgpt.checkpoint.reading import read_config
 from glassgpt.sources import open_checkpoint
 from glassgpt.tokenizer import NoTokenizer
 
@@ -25,18 +26,24 @@ class Hub:
     def __init__(self, root):
         self.folder, self.cache, self.asked, self.sent, self.broken = root / "served", root / "cache", [], [], set()
         self.folder.mkdir()
+        self.commits, self.refusal = {"main": "a" * 40}, None
 
     def __call__(self, request):
         repository, found, name = request.url.path[1:].partition("/resolve/")
         if not found:
             return httpx.Response(404)
-        self.asked.append(name := name.partition("/")[2])
+        revision, _, name = name.partition("/")
+        self.asked.append(name)
+        if self.refusal:
+            return self.refusal
         if repository not in (NAME, "openai-community/gpt2"):
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
-        headers = {"X-Repo-Commit": "a" * 40}
-        if not (self.folder / name).exists():
+        if (commit := self.commits.get(revision, revision)) not in self.commits.values():
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        folder, headers = self.folder if commit[0] == "a" else self.folder / commit[0], {"X-Repo-Commit": commit}
+        if not (folder / name).exists():
             return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        data = (self.folder / name).read_bytes()
+        data = (folder / name).read_bytes()
         headers |= {"ETag": hashlib.sha256(data).hexdigest(), "Content-Length": str(len(data))}
         if request.method == "HEAD":
             return httpx.Response(200, headers=headers)
@@ -142,6 +149,8 @@ def test_another_architecture_is_refused_before_its_weights(served, model):
         "~/absent/b",
         "a/b/c",
         "a/b/",
+        "a/b@",
+        "a/b@../../c",
         "served/typo",
         "a/model.pth",
         "a\\b",
@@ -183,3 +192,65 @@ assert tracemalloc.get_traced_memory()[1] < 20e6, "weights were read"
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_revisions_are_kept_apart(served, model, their_model, same_logits):
+    served.commits["step1000"] = "b" * 40
+    (early := their_model("gpt_neox")).save_pretrained(served.folder / "b")
+    for _ in range(2):
+        served.asked.clear()
+        same_logits(f"{NAME}@step1000", early)
+        same_logits(f"{NAME}@{'b' * 40}", early)
+        same_logits(NAME, model)
+    assert not served.asked
+    with pytest.raises(GlassGPTError, match="no such revision as someone/tiny@step7"):
+        open_checkpoint(f"{NAME}@step7")
+
+
+def test_a_cache_from_another_program_gains_the_small_files_of_its_own_commit(served, model, monkeypatch):
+    (served.folder / "chat_template.jinja").write_text("{{ 1 }}")
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        huggingface_hub.hf_hub_download(NAME, name)
+    served.commits = {"old": "a" * 40, "main": "b" * 40}
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert open_checkpoint(NAME).chat_template is None
+    assert open_checkpoint(NAME).chat_template == "{{ 1 }}"
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "reason"),
+    [(403, "", "refused access .*HTTP 403"), (403, "GatedRepo", "is gated; accept its terms")],
+)
+def test_a_refusal_is_not_taken_for_being_offline(status, code, reason, served):
+    served.refusal = httpx.Response(status, headers={"X-Error-Code": code})
+    with pytest.raises(GlassGPTError, match=reason):
+        open_checkpoint(NAME)
+
+
+def test_pickled_weights_without_torch_are_refused_before_the_download(served, model, monkeypatch):
+    (served.folder / "model.safetensors").unlink()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(GlassGPTError, match=r"no safetensors weights.*needs torch"):
+        open_checkpoint(NAME)
+    assert "pytorch_model.bin" not in served.asked
+
+
+def test_a_config_comes_alone(served, model):
+    assert read_config(NAME).n_layers == 2
+    assert served.sent == ["config.json"]
+
+
+def test_an_adapter_fetches_its_base(served, model, same_logits):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=True)
+    model.name_or_path = NAME
+    (tuned := peft.get_peft_model(model, settings).eval()).save_pretrained(
+        served.folder / "b", save_embedding_layers=False
+    )
+    served.commits["tuned"] = "b" * 40
+    for _ in range(2):
+        served.asked.clear()
+        same_logits(f"{NAME}@tuned", tuned)
+    assert not served.asked
+    assert open_checkpoint(f"{NAME}@tuned").tokenizer.encode("ba") == [1, 0]

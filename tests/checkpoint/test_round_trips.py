@@ -1,14 +1,17 @@
 """Random configs through every format that can hold them."""
 
-from dataclasses import asdict, replace
+import json
+from dataclasses import asdict, dataclass, replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from gguf import GGUFReader
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import random_module
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from glassgpt import GlassGPTError, ModelConfig
 from glassgpt.checkpoint import book, gguf, hf
@@ -39,8 +42,66 @@ CONFIGS = st.builds(
     norm_eps=st.sampled_from([1e-5, 1e-3]),
     **dict.fromkeys(FLAGS, st.booleans()),
 )
+LLAMA = {"norm": "rms", "gated": True, "activation": "silu", "positions": "rotary", "ff_bias": False}
+SWITCHES = [
+    *({flag: value} for flag in (*FLAGS, "qk_norm", "gated", "parallel_residual") for value in (False, True)),
+    {"norm": "rms"},
+    {"n_kv_heads": 1},
+    {"head_dim": 8},
+    {"hidden_dim": 5, "drop_rate": 0.25, "norm_eps": 0.01},
+    {"activation": "relu"},
+    {"positions": "rotary", "rotary_base": 50},
+    {"rotary_scaling": "linear", "rotary_factor": 3},
+    {"rotary_scaling": "llama3", "rotary_factor": 3, "rotary_context": 12},
+    {"labels": ("no", "yes", "é")},
+]
 GPT2_ARITHMETIC = {"activation": "gelu_tanh", "head_bias": False, "scale_attention": True, "scale_by_layer": False}
 GPT2_CONFIGS = CONFIGS.map(lambda config: replace(config, emb_dim=config.attention_dim, **GPT2_ARITHMETIC))
+
+
+@st.composite
+def any_config(draw):
+    """One of the usual blocks, with some switches thrown."""
+    usual = draw(st.sampled_from([{}, LLAMA, LLAMA | {"qk_norm": True}, {"positions": "rotary", "rotary_share": 0.5}]))
+    thrown = draw(st.lists(st.sampled_from(SWITCHES), max_size=2))
+    switches = usual | {name: value for switch in thrown for name, value in switch.items()}
+    return ModelConfig(11, 9, 8, 2, 2, **switches | ({"tie_weights": False} if "labels" in switches else {}))
+
+
+@settings(max_examples=80)
+@given(config=any_config())
+def test_any_model_reopens_and_transformers_agrees_or_refuses(config, same_logits, tmp_path):
+    module = random_module(**asdict(config))
+    hf.write(open_checkpoint(module), tmp_path)
+    assert same_logits(tmp_path, module) == config
+    if json.loads((tmp_path / "config.json").read_text())["model_type"] == "glassgpt":
+        with pytest.raises(ValueError, match="glassgpt"):
+            AutoConfig.from_pretrained(tmp_path)
+    else:
+        kind = AutoModelForSequenceClassification if config.labels else AutoModelForCausalLM
+        model, report = kind.from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        same_logits(module, model)
+
+
+@given(config=any_config())
+def test_any_state_dict_reopens(config, same_logits, tmp_path):
+    module = random_module(**asdict(config))
+    torch.save(module.state_dict(), tmp_path / "model.pth")
+    assert same_logits(tmp_path / "model.pth", module) == config
+
+
+def test_a_new_switch_is_refused_until_a_format_learns_it(tmp_path):
+    @dataclass(frozen=True)
+    class Later(ModelConfig):
+        softcap: float = 0.0
+
+    with mock.patch("glassgpt.checkpoint.holding.ModelConfig", Later):
+        checkpoint = open_checkpoint(random_module())
+        checkpoint = replace(checkpoint, config=Later(**checkpoint.config.changed(), softcap=30.0))
+        for writer in (gguf, book):
+            with pytest.raises(GlassGPTError, match="cannot express softcap=30"):
+                writer.write(checkpoint, tmp_path / "out")
 
 
 @given(config=CONFIGS)
@@ -104,6 +165,10 @@ def test_gguf(config, their_model, same_logits, tmp_path):
         ({"head_dim": 5}, "head_dim=5", [gguf, book]),
         ({"scale_attention": False}, "scale_attention", [gguf, book]),
         ({"scale_by_layer": True}, "scale_by_layer", [gguf, book]),
+        ({"labels": ("a", "b")}, "labels", [gguf, book]),
+        ({"norm": "rms"}, "norm='rms'", [gguf, book]),
+        (LLAMA | {"rotary_share": 0.5}, "rotary_share", [gguf, book]),
+        (LLAMA | {"qk_norm": True, "rotary_scaling": "llama3"}, "qk_norm|rotary_scaling", [gguf]),
         ({"hidden_dim": 5}, "hidden_dim", [book]),
         ({"norm_eps": 0.1}, "norm_eps", [book]),
         ({"context_length": 20_000}, "context over 16,384", [book]),

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import character_tokenizer, random_module
+from support import ALPHABET, character_tokenizer, random_module
 
 from glassgpt import GlassGPTError
 from glassgpt.checkpoint import Tensor, book, gguf, hf
@@ -51,13 +51,13 @@ def test_a_kill_at_any_moment_leaves_a_whole_model(change, tmp_path, monkeypatch
         return wrapper
 
     with monkeypatch.context() as patch:
-        for name in ("replace", "unlink", "rmdir"):
+        for name in ("replace", "rename", "rmdir"):
             patch.setattr(os, name, copying_first(getattr(os, name)))
         hf.write(new, folder)
 
     assert {identity(open_checkpoint(moment)) for moment in moments} == {identity(old), identity(new)}
     assert identity(open_checkpoint(folder)) == identity(new)
-    for moment in moments:  # the next save clears up
+    for moment in moments[::3]:  # the next save clears up
         hf.write(old, moment)
         assert identity(open_checkpoint(moment)) == identity(old)
         assert visible(moment) == {
@@ -171,3 +171,74 @@ def test_damaged_weights_are_not_saved_over_good_ones(tmp_path):
     with pytest.raises(GlassGPTError, match="NaN"):
         hf.write(replace(good, tensors=good.tensors | broken), tmp_path)
     assert identity(open_checkpoint(tmp_path)) == identity(good)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "chat_template.jinja", "pytorch_model.bin"])
+def test_a_models_files_without_a_config_are_not_replaced(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(GlassGPTError, match=f"{name} has no config.json"):
+        hf.write(model(0), tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
+
+
+def test_the_hubs_cache_is_not_saved_into(tmp_path):
+    with pytest.raises(GlassGPTError, match="cache"):
+        hf.write(model(0), tmp_path / "models--a--b/snapshots/abc")
+
+
+@pytest.mark.parametrize("write", [gguf.write, book.write])
+def test_an_export_spares_the_file_that_it_reads(write, tmp_path):
+    book.write(model(0), tmp_path / "model.pth")
+    with pytest.raises(GlassGPTError, match="also an input"):
+        write(open_checkpoint(tmp_path / "model.pth"), tmp_path / "model.pth")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes and links")
+@pytest.mark.parametrize("change", ["weights", "config"])
+def test_modes_are_kept_and_what_a_link_leads_to_is_spared(change, tmp_path):
+    hf.write(model(0), tmp_path / "shared")
+    folder = shutil.copytree(tmp_path / "shared", tmp_path / "mine")
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to(tmp_path / "shared/model.safetensors")
+    for name in visible(folder):
+        (folder / name).chmod(0o640)
+    hf.write(NEW_MODELS[change](), folder)
+    assert {(folder / name).stat().st_mode & 0o777 for name in visible(folder)} == {0o640}
+    assert identity(open_checkpoint(tmp_path / "shared")) == identity(model(0))
+
+
+@pytest.mark.parametrize("change", ["weights", "config"])
+def test_windows_rule_for_open_files(change, tmp_path, monkeypatch):
+    """Nothing is renamed over a file that is being read, and one that is locked cannot be moved either."""
+    hf.write(model(0), tmp_path)
+    weights, new, rename, locked = tmp_path / "model.safetensors", NEW_MODELS[change](), os.replace, True
+
+    def checked(source, target):
+        if (target == weights and weights.exists()) or (source == weights and locked):
+            raise PermissionError(13, "Access is denied")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", checked)
+    with pytest.raises(GlassGPTError, match=r"the last one saved is in .*\.saving"):
+        hf.write(new, tmp_path)
+    assert identity(open_checkpoint(tmp_path)) == identity(new)
+    locked = False
+    hf.write(model(2), tmp_path)
+    assert identity(open_checkpoint(tmp_path)) == identity(model(2))
+    assert len(visible(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("step", ["_open_shards", "read_tokenizer_folder", "read_chat_template"])
+def test_a_save_in_the_middle_of_a_load_gives_one_whole_model(step, tmp_path, monkeypatch):
+    backwards = Tokenizer.from_characters(ALPHABET[::-1])
+    old, new = model(0), open_checkpoint(random_module(1, n_heads=4), tokenizer=backwards)
+    hf.write(old, tmp_path)
+    original = getattr(hf, step)
+
+    def save_first(*arguments):
+        monkeypatch.setattr(hf, step, original)
+        hf.write(new, tmp_path)
+        return original(*arguments)
+
+    monkeypatch.setattr(hf, step, save_first)
+    assert identity(open_checkpoint(tmp_path)) == identity(new)

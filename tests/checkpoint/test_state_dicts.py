@@ -198,3 +198,26 @@ def test_another_models_tokenizer_is_refused(rows, tokens, saved):
     path = saved(random_module(vocab_size=rows, emb_dim=2).state_dict())
     with pytest.raises(GlassGPTError, match=f"tokenizer has {tokens} tokens and the model {rows:,}"):
         open_checkpoint(path, heads=2, tokenizer=Tokenizer.from_characters([chr(48 + i) for i in range(tokens)]))
+
+
+def test_the_books_classifier(their_model, saved):
+    model, head = their_model(), torch.nn.Linear(12, 2)
+    state = book_state(model) | {f"out_head.{name}": value for name, value in head.state_dict().items()}
+    with pytest.warns(UserWarning, match="pad_to"):
+        ours = GPTModel.from_pretrained(saved(state), heads=3)
+    ids = torch.tensor([[3, 1, 4, 70, 70]])
+    assert ours.cfg.labels == ("0", "1")
+    torch.testing.assert_close(ours(ids), head(model.transformer(ids).last_hidden_state), atol=1e-4, rtol=1e-4)
+
+
+def test_the_books_lora_checkpoint_is_named(their_model, saved):
+    state = {name.replace("W_query", "W_query.linear"): value for name, value in book_state(their_model()).items()}
+    with pytest.raises(GlassGPTError, match="the book's LoRA layers"):
+        open_checkpoint(saved(state | {"trf_blocks.0.att.W_query.lora.A": torch.ones(12, 2)}), heads=3)
+
+
+def test_a_changed_models_weights_are_not_run_as_a_stock_model(saved):
+    module = random_module()
+    module.trf_blocks[0].ff.layers[1] = torch.nn.Tanh()
+    with pytest.raises(GlassGPTError, match=r"changed model .*Tanh"):
+        open_checkpoint(saved(module.state_dict()))

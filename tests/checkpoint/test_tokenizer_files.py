@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import tokenizers
-from transformers import GPT2Tokenizer
+from transformers import AutoTokenizer, GPT2Tokenizer
 
 from glassgpt import GlassGPTError
 from glassgpt.checkpoint import gpt2_tokenizer
@@ -76,3 +76,42 @@ def test_damaged_files(name, content, reason, pieces):
     (pieces / name).write_bytes(content)
     with pytest.raises(GlassGPTError, match=reason):
         read_tokenizer(pieces)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("spiece.model", b"\n\x0e\n\x05<unk>\x15\0\0\x80", "is a SentencePiece model"),
+        ("vocab.txt", b"[PAD]\n[UNK]\n", "is a WordPiece vocabulary"),
+        ("train.bin", b"\x80\x02\x13\0", "tokenised corpus"),
+        ("tokenizer.json", b'{\n  "version": "2.0", "model": {}}', "tokenizers 1.x writes"),
+        ("weights.pt", b"PK\3\4\xff", "is not a tokenizer.json"),
+    ],
+)
+def test_what_is_taken_for_a_tokenizer_is_named(name, content, reason, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(GlassGPTError, match=reason):
+        read_tokenizer(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "Qwen2Tokenizer"},
+        {"tokenizer_class": "GPTNeoXTokenizer"},
+        {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "bos_token": "<s>"},
+    ],
+    ids=str,
+)
+def test_the_steps_before_merging_follow_the_class(settings, pieces):
+    (pieces / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer, text = read_tokenizer(pieces), "#café cafe\u0301 ####\n"
+    assert tokenizer.begin(tokenizer.encode(text)) == AutoTokenizer.from_pretrained(pieces).encode(text)
+
+
+def test_tokens_that_only_the_settings_list_are_added_to_a_whole_tokenizer(pieces):
+    GPT2Tokenizer.from_pretrained(pieces).save_pretrained(folder := pieces / "whole")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["added_tokens_decoder"] = {read_tokenizer(folder).size: {"content": "<new>", "special": False}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert read_tokenizer(folder).encode(TEXT) == AutoTokenizer.from_pretrained(folder).encode(TEXT)

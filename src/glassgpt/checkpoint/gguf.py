@@ -14,7 +14,7 @@ from glassgpt.checkpoint.model import Checkpoint
 from glassgpt.checkpoint.naming import HEAD, Naming
 from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.config import POSITION_TABLE, TOKEN_TABLE, ModelConfig
-from glassgpt.errors import GlassGPTError, check_choice, require
+from glassgpt.errors import GlassGPTError, check_choice, require, warn
 from glassgpt.files import PathLike, atomic, check_replaceable, saving
 from glassgpt.rotary import rotary_frequencies
 
@@ -96,10 +96,15 @@ def write(checkpoint: Checkpoint, path: PathLike, dtype: str = "f32") -> None:
     check_choice("dtype", dtype, DTYPES)
     checkpoint.require_stock("a GGUF export")
     config = checkpoint.config
+    if config.activation == "gelu_erf" and config.positions == "rotary":
+        # llama.cpp has no other way to run Pythia, and its 16-bit table of GELU rounds by about as much.
+        config = replace(config, activation="gelu_tanh")
     architecture = nearest(config, ARCHITECTURES)
     too_deep = [f"more than {MAX_LAYERS} layers"] if config.n_layers > MAX_LAYERS else []
     check_expressible(f"llama.cpp's {architecture.name}", obstacles(config, architecture.stored) + too_deep)
     check_replaceable(path, checkpoint.files, weights=True)
+    if config != checkpoint.config:
+        warn("llama.cpp will compute this model's GELU with the tanh formula, which is within 0.0005 of it")
     require("gguf", "gguf", "writing GGUF")
     from gguf import GGUFWriter, LlamaFileType
 

@@ -29,7 +29,7 @@ def read(
     """
     folder = hf_folder.current(folder)
     base = hf_folder.current(base) if base else folder
-    settings = hf_config.read(base)
+    settings = hf_config.read(folder if (folder / hf_config.FILE).exists() else base)
     family, config = settings.family, settings.config
     weights = weights or _open_shards(base)
     found = family.with_saved_head(weights.tensors)

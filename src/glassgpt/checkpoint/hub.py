@@ -59,8 +59,9 @@ class Cached:
         needed = []
         if weights and self.path(ADAPTER) and not self.path(*ADAPTER_WEIGHT_FILES):
             needed += ADAPTER_WEIGHT_FILES[:1]
-        if weights and not (self.path(ADAPTER) and self.knows(hf_config.FILE) and not self.path(*WEIGHT_FILES)):
-            first = self.path(*WEIGHT_FILES)
+        first = self.path(*WEIGHT_FILES)
+        may_have_weights = self.path(hf_config.FILE) and not all(map(self.knows, WEIGHT_FILES))
+        if weights and (first or may_have_weights or not self.path(ADAPTER)):
             needed += [hf_config.FILE, *(hf_folder.shards(first) if first else WEIGHT_FILES[:1])]
         if tokenizer and not self.path(WHOLE):
             if self.path(VOCABULARY):

@@ -30,9 +30,10 @@ from glassgpt.files import PathLike, saving
 PREFIX = "base_model.model."
 # The settings that are followed here, or that change nothing once an adapter is trained. Any other must be off.
 UNDERSTOOD = """
-    alpha_pattern auto_mapping base_model_name_or_path bias eva_config exclude_modules fan_in_fan_out inference_mode
-    init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core modules_to_save
-    peft_type peft_version qalora_group_size r rank_pattern revision target_modules task_type use_dora use_rslora
+    alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
+    fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout
+    megatron_core modules_to_save modules_to_tie peft_type peft_version qalora_group_size r rank_pattern revision
+    target_modules target_modules_to_tie task_type use_dora use_rslora
 """.split()  # noqa: SIM905
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base's weights
 DOWN, UP, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector"
@@ -107,7 +108,8 @@ class Adapter:
             found[name] = changed.transposed() if flips else changed
 
         if scores and not config.labels:
-            config = replace(config, labels=hf_config.numbered_labels(len(scores.read())), tie_weights=False)
+            labels = self.weights.settings.get("labels") or hf_config.numbered_labels(max([0, *scores.shape[:1]]))
+            config = replace(config, labels=labels, tie_weights=False)
             found.pop(head, None)
         tied = config.tie_weights and found.get(head) is found.get(table)
         if tied:
@@ -190,7 +192,8 @@ def write(checkpoint: Checkpoint, folder: PathLike, changes: Mapping[str, Change
     with saving(folder) as path:
         if (hf_folder.current(path) / hf_config.FILE).exists():
             raise GlassGPTError(f"{path} holds a whole model; give the adapter a folder of its own")
-        write_weights = partial(write_safetensors, {PREFIX + name: tensor for name, tensor in tensors.items()})
+        tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
+        write_weights = partial(write_safetensors, tensors, labels=config.labels)  # PEFT has no place for the labels
         hf_folder.replace_model(path, texts, ADAPTER_WEIGHTS, write_weights)
 
 

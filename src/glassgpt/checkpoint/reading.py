@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from glassgpt.checkpoint import book, foreign, hf, hf_config, hf_folder, hub, nanogpt, peft, state_dict
+from glassgpt.checkpoint.families import OWN_TYPE
 from glassgpt.checkpoint.families.gpt2 import GPT2
 from glassgpt.checkpoint.model import Checkpoint
 from glassgpt.checkpoint.naming import HEAD, OWN
+from glassgpt.checkpoint.text_files import read_optional_object
 from glassgpt.checkpoint.tokenizer_files import read_tokenizer_file, read_tokenizer_folder
 from glassgpt.checkpoint.weight_files import open_weights
 from glassgpt.config import TOKEN_TABLE, ModelConfig, in_block
@@ -115,13 +117,18 @@ def _base(folder: Path, tokenizer: bool) -> Path | None:
     return base
 
 
+def _is_own_save(path: Path) -> bool:
+    """Whether these are the weights of a folder of glassgpt's own type, which has a state dict's names."""
+    config = path.with_name(hf_config.FILE)
+    return path.name == hf_folder.WEIGHTS and read_optional_object(config).get("model_type") == OWN_TYPE
+
+
 def _read_file(path: Path, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:
-    in_folder = hf_folder.has_model(path.parent)
-    if in_folder and (path.suffix == ".json" or path.name in hf_folder.ADAPTER_WEIGHT_FILES):
+    if hf_folder.has_model(path.parent) and (path.suffix == ".json" or path.name in hf_folder.ADAPTER_WEIGHT_FILES):
         return _read_folder(path.parent, tokenizer, heads)
     weights = open_weights(path)
     found, naming = weights.tensors, GPT2.naming
-    if any(name.startswith(f"{OWN.blocks}.") for name in found) and not (in_folder and path.name == hf_folder.WEIGHTS):
+    if any(name.startswith(f"{OWN.blocks}.") for name in found) and not _is_own_save(path):
         return book.read(weights, tokenizer, heads)
     # nanoGPT has GPT-2's names, but keeps Q, K and V as [3 × width, width] where transformers has the transpose.
     qkv = found.get(naming.name(in_block(0, "attn.W_query.weight")))

@@ -19,6 +19,7 @@ from glassgpt.checkpoint import foreign
 from glassgpt.checkpoint.families import FAMILIES
 from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.errors import GlassGPTError, require
+from glassgpt.text.reading import parse_json
 
 BUFFERS = (".att.mask", ".attn.mask", *(ending for family in FAMILIES.values() for ending in family.buffers))
 # What DataParallel, LanguageModel, PEFT, TRL and transformers put before the names of the model that they wrap.
@@ -54,9 +55,11 @@ def open_weights(path: Path) -> WeightFile:
         raise GlassGPTError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+def write_safetensors(tensors: dict[str, Tensor], path: Path, **settings: Any) -> None:
     """Write tensors one at a time. The library's writer needs them all in memory at once."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {
+        "__metadata__": {"format": "pt"} | ({"glassgpt": json.dumps(settings)} if settings else {})
+    }
     end, codes = 0, {dtype: code for code, dtype in FLOATS.items()}
     for name, tensor in tensors.items():
         start, end = end, end + _numpy_type(tensor.dtype).itemsize * math.prod(tensor.shape)
@@ -91,7 +94,7 @@ def _open(path: Path, status: os.stat_result) -> tuple[dict[str, Tensor], Mappin
     if start.startswith(b"GGUF"):
         raise GlassGPTError(f"{path} is a GGUF file, which glassgpt only writes; open the model it was made from")
     if start[4:9] == b"\0\0\0\0{":
-        return _open_safetensors(path, status), {}
+        return _open_safetensors(path, status)
     if TORCH.match(start):
         return _open_pickle(path)
     foreign.check_not_foreign([path])
@@ -115,7 +118,7 @@ def _weights(path: Path, names: list[str]) -> dict[str, str]:
     return weights
 
 
-def _open_safetensors(path: Path, status: os.stat_result) -> dict[str, Tensor]:
+def _open_safetensors(path: Path, status: os.stat_result) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
     try:
         # The file stays open, so it can still be read once another has taken its name.
         file = safe_open(path, "numpy", backend="pread")
@@ -138,7 +141,8 @@ def _open_safetensors(path: Path, status: os.stat_result) -> dict[str, Tensor]:
             raise _not_floats(path, name, view.get_dtype())
         shape, dtype = tuple(view.get_shape()), _numpy_type(FLOATS.get(view.get_dtype(), "float32")).name
         tensors[bare] = Tensor(shape, partial(read, name), dtype, partial(read, name) if shape else None)
-    return tensors
+    settings = parse_json((file.metadata() or {}).get("glassgpt", "{}"), path)
+    return tensors, settings if isinstance(settings, dict) else {}
 
 
 def _open_pickle(path: Path) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
