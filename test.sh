@@ -7,6 +7,9 @@ source .venv/bin/activate
 pip install --quiet --editable '.[dev]'
 ruff check
 ruff format --check
+scripts=(src/glassgpt/server/explorer/static/*.js)
+oxlint --deny-warnings "${scripts[@]}"
+oxfmt --check "${scripts[@]}"
 lint-imports
 mypy
 pytest "$@"

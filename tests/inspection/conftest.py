@@ -17,7 +17,7 @@ FAMILIES = {
     "qwen3": MODERN | {"num_key_value_heads": 2, "head_dim": 12},
     "gpt_neox": MODERN,
 }
-# The blocks, the final norm, and in a block: the layers that make queries, keys and values, and the two that write back.
+# The blocks, the final norm, and a block's layers: those that make queries, keys and values, and the two that write.
 LLAMA = (
     "layers",
     "norm",

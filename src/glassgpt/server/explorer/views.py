@@ -57,7 +57,9 @@ def attribution(lm: Model, body: AnswerBody) -> Data:
 
 def patch(lm: Model, body: PatchBody) -> Data:
     """The next few layers of a sweep."""
-    target, source = window(lm, body)[0], window(lm, body.model_copy(update={"text": body.source}))[0]
+    (target, cut), (source, also_cut) = window(lm, body), window(lm, body.model_copy(update={"text": body.source}))
+    if cut or also_cut:
+        raise GlassGPTError("a prompt is longer than the context; shorten it")
     if len(source) != len(target):
         raise GlassGPTError(
             f"the two prompts need as many tokens; this has {len(source):,} and the first {len(target):,}"

@@ -14,7 +14,7 @@ import glassgpt
 from glassgpt.server.explorer.routes import FILES
 from glassgpt.tokenizer import Tokenizer
 
-DATA_ROUTES = ["inspect", "attention", "next", "continue"]
+DATA_ROUTES = ["inspect", "attention", "next", "continue", "attribution", "patch"]
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +22,15 @@ def models(tiny):
     return {
         "tiny": tiny,
         "odd": tiny_model(1, n_layers=3, head_dim=5, hidden_dim=21, head_bias=True, tie_weights=True),
+        "modern": tiny_model(
+            n_layers=3,
+            hidden_dim=21,
+            positions="rotary",
+            n_kv_heads=1,
+            qk_norm=True,
+            gated=True,
+            parallel_residual=True,
+        ),
         "reversed": glassgpt.load(random_module(), tokenizer=Tokenizer.from_characters(ALPHABET[::-1])),
         "ids": glassgpt.load(random_module()),
     }
@@ -44,18 +53,21 @@ def test_every_head_is_inspects(http, models):
         np.testing.assert_allclose(np.frombuffer(b64decode(head["weights"]), "<u2") / 65535, expected, atol=1e-5)
 
 
-def test_the_pipeline_adds_up_to_the_model(http, models):
-    steps = post(http, "inspect", model="odd", text="a cat")["pipeline"]
-    counts = {name: step["parameters"] for name, step in steps.items()}
-    total = sum(models["odd"].checkpoint.array(name).size for name in models["odd"].checkpoint.tensors)
-    assert counts["embed"] + 3 * counts["block"] + counts["norm"] + counts["head"] == total
-    assert [steps[name]["shape"] for name in ("embed", "widen", "softmax")] == [[5, 32], [5, 21], [len(ALPHABET)]]
+@pytest.mark.parametrize("name", ["odd", "modern"])
+def test_the_pipeline_adds_up_to_the_model(http, models, name):
+    steps = post(http, "inspect", model=name, text="a cat")["pipeline"]
+    outside = sum(step["parameters"] for step in steps["before"] + steps["after"])
+    total = sum(models[name].checkpoint.array(tensor).size for tensor in models[name].checkpoint.tensors)
+    assert outside + 3 * steps["block_parameters"] == total
+    shapes = [steps["before"][0]["shape"], steps["block"][1]["shape"], steps["after"][-1]["shape"]]
+    assert shapes == [[5, 32], [5, 21], [len(ALPHABET)]]
+    assert steps["parallel"] == (name == "modern")
 
 
 def test_nothing_is_left_for_other_tokens_when_all_are_cut(http):
     for top_k in range(1, 11):  # one minus the bars' sum would sometimes leave a rounding error
         answer = post(http, "next", text="a cat", top_k=top_k)
-        assert (answer["others"], answer["remainder"]) == (0, 0)
+        assert answer["others"] == {"count": 0, "probability": 0}
 
 
 def test_a_token_clicked_in_another_vocabulary_is_read_as_text(http, models):
@@ -72,7 +84,7 @@ def test_an_empty_prompt_keeps_its_start_when_a_token_is_appended(http):
 
 def test_a_model_without_a_tokenizer_reads_ids(http):
     assert [token["id"] for token in post(http, "inspect", model="ids", text="3 14 15")["tokens"]] == [3, 14, 15]
-    assert [len(model["examples"]) for model in http.get("/explorer/models").json()] == [4, 4, 4, 0]
+    assert [len(model["examples"]) for model in http.get("/explorer/models").json()] == [4, 4, 4, 4, 0]
 
 
 def test_a_continuation_goes_past_the_context(http, tiny):
@@ -96,6 +108,15 @@ def test_past_the_limit_no_attention_is_sent(http, monkeypatch):
     [
         *((route, {"text": "☃"}, 400, "never seen the character '☃'") for route in DATA_ROUTES),
         *((route, {"model": "../gpt2"}, 404, "not served here") for route in DATA_ROUTES),
+        *((route, {"stamp": "earlier"}, 409, "no longer the model") for route in DATA_ROUTES),
+        *((route, {"off": [[2, 0]]}, 400, "layer must be") for route in DATA_ROUTES[:-1]),
+        ("inspect", {"off": [[0]]}, 400, "off"),
+        ("attribution", {"answer": "ab"}, 400, "one token"),
+        ("patch", {"text": "a", "source": "ab"}, 400, "as many tokens"),
+        ("patch", {"text": "a", "source": "a"}, 400, "the same"),
+        ("patch", {"text": "a", "source": "b", "site": "x"}, 400, "site must be"),
+        ("patch", {"text": "a", "source": "b", "first_layer": 2}, 400, "first_layer"),
+        ("patch", {"text": "a" * 65, "source": "b" * 65}, 400, "longer than the context"),
         ("inspect", {"layer": 2}, 400, "layer must be"),
         ("attention", {"head": -1}, 400, "head must be"),
         ("next", {"temperature": float("nan")}, 400, "temperature"),
@@ -111,6 +132,25 @@ def test_past_the_limit_no_attention_is_sent(http, monkeypatch):
 def test_bad_requests(http, route, body, status, message):
     response = http.post(f"/explorer/{route}", content=json.dumps(body), headers={"Content-Type": "application/json"})
     assert response.status_code == status and message in response.json()["error"]["message"]
+
+
+def test_the_stamp_follows_the_weights_and_the_tokenizer(http, start):
+    stamps = [model["stamp"] for model in http.get("/explorer/models").json()]
+    again = start({"copy": tiny_model(), "retrained": tiny_model(1)}).http.get("/explorer/models").json()
+    assert again[0]["stamp"] == stamps[0] and len({*stamps, again[1]["stamp"]}) == len(stamps) + 1
+
+
+def test_a_long_prompt_stalls_no_stream(gated):
+    live = gated()
+    live.gate.allow()  # the server's warm-up is over; count from here
+    live.lm.backend.step_tokens = 8
+    stream = live.lm.stream("a", 60, seed=1, ignore_eos=True)
+    next(stream)
+    before = len(live.gate.passes)
+    assert len(post(live.http, "inspect", text="b" * 64)["tokens"]) == 64
+    reading = [segments for segments in live.gate.passes[before:] if any(segment.hooks for segment in segments)]
+    assert len(reading) >= 8 and max(len(segment.tokens) for segments in reading for segment in segments) <= 8
+    assert all(len(segments) == 2 for segments in reading)  # the stream wrote a token in each of those steps
 
 
 def test_the_key_covers_the_data_and_not_the_page(serve, tiny):
@@ -135,10 +175,11 @@ from starlette.testclient import TestClient
 from glassgpt.server.app import Settings, create_app
 app = create_app({"tiny": glassgpt.load(sys.argv[1], device="cpu")}, Settings())
 with TestClient(app, base_url="http://127.0.0.1") as http:
-    print(*(http.post(f"/explorer/{route}", json={"text": "cat"}).status_code for route in sys.argv[2:]))
+    bodies = {route: {"text": "cat"} | ({"source": "dog"} if route == "patch" else {}) for route in sys.argv[2:]}
+    print(*(http.post(f"/explorer/{route}", json=body).status_code for route, body in bodies.items()))
 """
     result = subprocess.run([sys.executable, "-c", code, tiny_folder, *DATA_ROUTES], capture_output=True, text=True)
-    assert result.stdout == "200 200 200 200\n", result.stderr
+    assert result.stdout == "200 200 200 200 200 200\n", result.stderr
 
 
 def test_no_script_parses_markup():
