@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import glassgpt
-from glassgpt import inspection
 from glassgpt.backend import Backend, Floats
 from glassgpt.checkpoint import Checkpoint, hf
 from glassgpt.decoding.request import Request
@@ -18,6 +17,7 @@ from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.edits import Edit, Edits, LayerHead, list_edits
 from glassgpt.errors import GlassGPTError, GlassGPTWarning, check_int
 from glassgpt.files import PathLike
+from glassgpt.inspection import Inspection, Sweep, Tracer, patch
 from glassgpt.prompts import Prompt, Prompts, Text
 from glassgpt.results import Activity, Candidate, Generation, Prediction, Stream
 from glassgpt.scoring.scorer import Scorer
@@ -177,14 +177,12 @@ class Model:
 
     def inspect(
         self, prompt: Prompt, off: Iterable[LayerHead] = (), *, edits: AnyEdits = None, bos: bool = False
-    ) -> "inspection.Inspection":
+    ) -> Inspection:
         """Activations, attention, the logit lens and attribution, with the (layer, head) pairs in `off` zeroed.
 
         bos: put the start token first, unless the prompt has it already.
         """
-        if not hasattr(inspection, "Tracer"):
-            return inspection.Inspection(self.checkpoint, self.scheduler, *self.window(prompt), off)
-        return inspection.Inspection(self._tracer(), prompt, off, edits, bos)
+        return Inspection(self._tracer(), prompt, off, edits, bos)
 
     def activations(
         self,
@@ -210,9 +208,9 @@ class Model:
         layers: Iterable[int] | None = None,
         edits: AnyEdits = None,
         bos: bool = False,
-    ) -> "inspection.Sweep":
+    ) -> Sweep:
         """Run `target` with one activation at a time taken from `source`. Lists of pairs give their mean."""
-        return inspection.patch(self._tracer(), source, target, answer, minus, site, layers, bos, edits)
+        return patch(self._tracer(), source, target, answer, minus, site, layers, bos, edits)
 
     def explore(self, port: int = 0) -> "Explorer":
         """Serve the explorer for this model in the background. A notebook shows the result; `.stop()` ends it."""
@@ -284,9 +282,6 @@ class Model:
         """Drop what is cached of earlier prompts."""
         self.scheduler.forget()
 
-    def request(self, prompt: Prompt, sampling: Sampling, **options: Any) -> Request:  # until nothing uses it
-        return self.prepare(prompt, sampling, **options).request
-
     def _choose(self, prompt: Prompt, choices: Any, edits: AnyEdits) -> Prediction:
         names = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else list(choices)
         if not (names and all(isinstance(name, str) for name in names)):
@@ -321,8 +316,8 @@ class Model:
         """Messages as ids. A string stays one, so that it can be tokenised together with what follows."""
         return self.encode(prompt) if is_chat(prompt) else prompt
 
-    def _tracer(self) -> "inspection.Tracer":
-        return inspection.Tracer(self.checkpoint, self.scheduler, self.window)
+    def _tracer(self) -> Tracer:
+        return Tracer(self.checkpoint, self.scheduler, self.window)
 
     def _require_language_model(self, call: str) -> None:
         if self.config.labels:

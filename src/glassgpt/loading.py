@@ -93,7 +93,7 @@ def write_sample(checkpoint: Checkpoint, backend: Backend) -> list[int]:
     """Have a model write about 2,000 tokens, on which its int8 copy is calibrated."""
     tokenizer, size = checkpoint.tokenizer, checkpoint.config.vocab_size
     requests = [
-        Request(tokenizer.eos_ids[:1] or [seed % size], Sampling(64, 1.0, None, seed=seed, ignore_eos=True), tokenizer)
-        for seed in range(32)
+        Request(tokenizer.eos_ids[:1] or [seed % size], Sampling(128, 1.0, None, seed=seed, ignore_eos=True), tokenizer)
+        for seed in range(16)
     ]
     return [token for request in Scheduler(backend, drafts=False).run(requests) for token in request.generated]
