@@ -2,10 +2,9 @@
 
 import string
 
-import torch
+import pytest
 
 import glassgpt
-from glassgpt.nn import GPTModel
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
 ALPHABET = [*string.ascii_letters, *string.digits, *" \n.,!?'é", END_OF_TEXT]
@@ -18,6 +17,9 @@ def character_tokenizer():
 
 def random_module(seed=0, **config):
     """A tiny GPTModel in which every parameter matters, norms and biases included."""
+    torch = pytest.importorskip("torch")
+    from glassgpt.nn import GPTModel
+
     torch.manual_seed(seed)
     module = GPTModel(TINY | config).eval()
     with torch.no_grad():

@@ -70,7 +70,7 @@ class Wish(NamedTuple):
     """What a shortlist must hold beside the SHORTLIST likeliest tokens and their ties.
 
     With a temperature, that is each token whose uniform number, `token_numbers[id] × key / 2⁶⁴` modulo 1, lies within
-    LUCK times its probability of 1. Those are LUCK at most on average, and miss a draw's winner with a chance of e^-LUCK.
+    LUCK times its probability of 1. They number about LUCK, and miss a draw's winner with a chance of e^-LUCK.
     """
 
     named: Sequence[int] | Ids = ()  # distinct tokens whose logits are to change: listed, and left out of all the rest
@@ -82,7 +82,7 @@ class Wish(NamedTuple):
 class Shortlist(NamedTuple):
     ids: Ids  # in rising order
     logits: Floats
-    # The weight of all unlisted tokens, then of those likelier than each id. At the temperature, the likeliest weighs 1.
+    # The weight of all unlisted tokens, then of those above each id. At the temperature, the likeliest weighs 1.
     unlisted: NDArray[np.float64] | None = None
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from llvmlite import binding
 
-AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2,+popcnt"
+from glassgpt.cpu import target
+
+AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+popcnt"
 TARGETS = {
     "generic": ("generic", "", "4 False"),
     "avx2": ("haswell", AVX2, "8 False"),
@@ -19,7 +21,7 @@ SCRIPT = """
 import sys, pytest
 from glassgpt.cpu import target
 print("target:", target.LANES, target.VNNI)
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
 
 
@@ -31,8 +33,15 @@ def test_the_engine_on_another_target(name):
     host = binding.get_host_cpu_features()
     if not all(host.get(feature[1:]) for feature in features.split(",") if feature):
         pytest.skip(f"this CPU cannot run {name}")
+    if expected == f"{target.LANES} {target.VNNI}":
+        pytest.skip("the other tests run on this target")
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-c", SCRIPT, str(Path(__file__).with_name("test_engine.py"))]
+    command = [
+        sys.executable,
+        "-c",
+        SCRIPT,
+        *(Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "tiles")),
+    ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"target: {expected}" in result.stdout
