@@ -18,7 +18,7 @@ def command(
     context: Annotated[int | None, Option(help="Change the context length.")] = None,
     vocab_size: Annotated[int | None, Option(help="Change the size of the vocabulary.")] = None,
     tie: Annotated[bool | None, Option("--tie/--no-tie", help="Share the token embedding with the head.")] = None,
-    batch_size: Annotated[int, Option(help="Sequences in the traced batch.")] = 1,
+    batch_size: Annotated[int, Option(help="Sequences in the batch.")] = 1,
     tokens: Annotated[int | None, Option(help="Tokens in each sequence.  [default: the context]")] = None,
     json: options.Json = False,
 ) -> None:

@@ -1,14 +1,15 @@
 """Parameters, bytes and floating-point operations, each with the sum that gives it."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from typing import Any
 
-from glassgpt.config import ModelConfig
+from glassgpt.config import ModelConfig, Norm, Projection
 from glassgpt.summary.stages import product
 
 FLOAT_BYTES = 4
-BLOCK_PARTS = {"attention": "attn", "widen": "ff.layers.0", "narrow": "ff.layers.2", "two norms": "norm"}
 
 
 @dataclass(frozen=True)
@@ -35,36 +36,55 @@ class Costs:
 
 
 def count_parameters(config: ModelConfig) -> Parameters:
-    shapes = config.tensor_shapes()
-
-    def under(prefix: str) -> Count:
-        return _add([shape for name, shape in shapes.items() if name.startswith(prefix)])
-
-    one_block = under("trf_blocks.0.").count
-    head = under("out_head")
+    matrices, norms = config.matrices, config.norms
+    two_norms = norms.pop("norm1"), norms.pop("norm2")  # any others are inside attention
+    block = {
+        "attention": _count(matrices["qkv"], matrices["out_proj"], *norms.values()),
+        "widen": _count(matrices["widen"]),
+        "narrow": _count(matrices["narrow"]),
+        "two norms": _count(*two_norms),
+    }
+    one_block = sum(part.count for part in block.values())
+    table, head = _add([(config.vocab_size, config.emb_dim)]), _count(config.head)
     if config.tie_weights:
-        head = Count(head.count, "tied to the token embedding" + (f" + {head.arithmetic}" if head.count else ""))
+        bias = head.count - table.count
+        head = Count(bias, "tied to the token embedding" + (f" + {bias:,}" if bias else ""))
+    positions = _add([(config.context_length, config.emb_dim)])
     components = {
-        "token embedding": under("tok_emb"),
-        "position embedding": under("pos_emb"),
+        "token embedding": table,
+        "position embedding": positions if config.positions == "learned" else Count(0, "none: positions are rotary"),
         "blocks": Count(config.n_layers * one_block, product((config.n_layers, one_block))),
-        "final norm": under("final_norm"),
+        "final norm": _count(config.final_norm),
         "head": head,
     }
-    block = {name: under(f"trf_blocks.0.{prefix}") for name, prefix in BLOCK_PARTS.items()}
-    total, shared = sum(part.count for part in components.values()), components["token embedding"].count
-    tied = total if config.tie_weights else total - shared
-    return Parameters(total, tied, tied + shared, components, block)
+    return _with_totals(components, block, 0 if config.labels else table.count, config.tie_weights)
+
+
+def count_module(module: Any) -> Parameters:
+    """A PyTorch module's real parameters, under the names of its outermost parts. A shared tensor counts once."""
+    from torch import nn
+
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for name, parameter in module.named_parameters():
+        shapes.setdefault(name.partition(".")[0], []).append(tuple(parameter.shape))
+    components = {name: _add(own) for name, own in shapes.items()}
+    for name, part in components.items():
+        if part.arithmetic.count("+") > 2:  # too long to read
+            components[name] = Count(part.count, f"{len(shapes[name]):,} tensors")
+
+    tables = [part.weight for part in module.modules() if isinstance(part, nn.Embedding)][:1]
+    heads = [part.weight for part in module.modules() if isinstance(part, nn.Linear)][-1:]
+    can_tie = tables and heads and tables[0].shape == heads[0].shape
+    return _with_totals(components, {}, tables[0].numel() if can_tie else 0, bool(can_tie) and tables[0] is heads[0])
 
 
 def count_costs(config: ModelConfig, batch_size: int, tokens: int) -> Costs:
     """Memory in float32, and two operations for each multiply-add. Norms, biases and softmax add too few to count."""
-    shapes = config.tensor_shapes()
-    in_blocks = sum(math.prod(shape) for name, shape in shapes.items() if "blocks" in name and len(shape) == 2)
-    in_head = config.vocab_size * config.emb_dim  # the head multiplies whether or not it is tied
+    in_blocks = config.n_layers * sum(matrix.inputs * matrix.outputs for matrix in config.matrices.values())
+    in_head = config.head.inputs * config.head.outputs  # the head multiplies whether or not it is tied
     total = config.parameter_count
-    keys_and_values = (2, config.n_layers, tokens, config.attention_dim)
-    cache, attention = (batch_size, *keys_and_values), (2, *keys_and_values)
+    cache = (batch_size, 2, config.n_layers, tokens, config.kv_dim)
+    attention = (2, 2, config.n_layers, tokens, config.attention_dim)
     return Costs(
         Count(total * FLOAT_BYTES, f"{total:,} × {FLOAT_BYTES} bytes"),
         Count(math.prod(cache) * FLOAT_BYTES, f"{product(cache)} × {FLOAT_BYTES} bytes"),
@@ -73,8 +93,18 @@ def count_costs(config: ModelConfig, batch_size: int, tokens: int) -> Costs:
     )
 
 
-def _add(shapes: list[tuple[int, ...]]) -> Count:
+def _with_totals(components: dict[str, Count], block: dict[str, Count], shareable: int, is_tied: bool) -> Parameters:
+    total = sum(part.count for part in components.values())
+    tied = total if is_tied else total - shareable
+    return Parameters(total, tied, tied + shareable, components, block)
+
+
+def _count(*pieces: Projection | Norm) -> Count:
+    return _add(shape for piece in pieces for shape in piece.shapes().values())
+
+
+def _add(shapes: Iterable[tuple[int, ...]]) -> Count:
     """Matrices first, and equal shapes as one term: 4 × 768 × 768 + 4 × 768."""
-    runs = [(len(list(run)), shape) for shape, run in groupby(sorted(shapes, key=len, reverse=True))]
-    terms = [shape if copies == 1 else (copies, *shape) for copies, shape in runs]
+    copies = Counter(sorted((shape or (1,) for shape in shapes), key=len, reverse=True))
+    terms = [shape if count == 1 else (count, *shape) for shape, count in copies.items()]
     return Count(sum(map(math.prod, terms)), " + ".join(map(product, terms)))
