@@ -76,6 +76,17 @@ def test_it_learns_and_drops_out_only_in_training():
     assert generate_text_simple(module.eval(), ids[:, :1], 19, 64).tolist() == ids.tolist()
 
 
+def test_from_pretrained_copies_a_stock_model_and_refuses_a_changed_one():
+    module, ids = random_module(), torch.tensor([[1, 2, 3]])
+    module.out_head.weight = module.tok_emb.weight
+    twin = GPTModel.from_pretrained(module)
+    assert torch.equal(twin(ids), module(ids)) and twin.cfg.tie_weights
+    assert twin.tok_emb.weight.data_ptr() != module.tok_emb.weight.data_ptr()
+    module.final_norm.eps = 1
+    with pytest.raises(GlassGPTError, match="final_norm has eps"):
+        GPTModel.from_pretrained(module)
+
+
 def test_language_model():
     model = LanguageModel(50, 9, model_dim=10, head_dim=3, num_heads=2, hidden_dim=7, num_layers=2)
     logits = model(torch.tensor([4, 8, 15]))

@@ -252,6 +252,7 @@ def test_an_interrupt_at_any_line_keeps_what_the_slots_held():
     def trace(frame, event, _):
         if "torch_backend" not in frame.f_code.co_filename:
             return None
+        # A tracer could also raise just before `with` calls __exit__, where Python does not look for signals.
         if event == "line" and "with " not in getline(frame.f_code.co_filename, frame.f_lineno) and not next(left):
             raise KeyboardInterrupt
         return trace

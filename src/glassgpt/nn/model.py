@@ -191,7 +191,3 @@ def norm(cfg: ModelConfig) -> nn.Module:
 def if_given(positions: Tensor | None, attend: Attend | None) -> tuple[Any, ...]:
     """A plain call passes neither on, so a block or an attention of your own may take x alone."""
     return () if positions is None and attend is None else (positions, attend)
-
-
-def untrained() -> GPTModel:
-    return GPTModel.from_pretrained("untrained")

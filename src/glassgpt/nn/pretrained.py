@@ -1,6 +1,6 @@
 """How a model takes its weights from a checkpoint, and what it notes in a state dict."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import torch
@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.checkpoint.reading import read_checkpoint, read_tokenizer
 from glassgpt.config import GPT_CONFIG_124M, TOKEN_TABLE, ModelConfig
+from glassgpt.errors import GlassGPTError
 from glassgpt.files import PathLike
-from glassgpt.nn.comparing import differences
+from glassgpt.nn.comparing import differences, has_hooks
 from glassgpt.tokenizer import Tokenizer
 
 
@@ -26,9 +27,11 @@ class Pretrained(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, source: PathLike, tokenizer: Tokenizer | PathLike | None = None, heads: int | None = None
+        cls, source: PathLike | nn.Module, tokenizer: Tokenizer | PathLike | None = None, heads: int | None = None
     ) -> Self:
-        """The weights of a hub id, a short name, a folder, a file or "untrained", as a model in eval mode."""
+        """The weights of a hub id, a short name, a folder, a file, a model or "untrained", as a model in eval mode."""
+        if isinstance(source, nn.Module):
+            return cls._copy_of(source)
         if source == "untrained":
             with torch.random.fork_rng(devices=[]):  # the caller's random state is left alone
                 torch.default_generator.manual_seed(123)
@@ -40,8 +43,22 @@ class Pretrained(nn.Module):
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         """Build a model in eval mode, without spending time or random numbers on an initialisation."""
-        model = cls.skeleton(checkpoint.config)
-        state = {name: nn.Parameter(torch.tensor(checkpoint.array(name)).contiguous()) for name in checkpoint.tensors}
+        state = {name: torch.tensor(checkpoint.array(name)).contiguous() for name in checkpoint.tensors}
+        return cls._holding(checkpoint.config, state)
+
+    @classmethod
+    def _copy_of(cls, module: nn.Module) -> Self:
+        module = getattr(module, "_orig_mod", module)  # inside torch.compile
+        model: Any = getattr(module, "gpt", module)  # inside a LanguageModel
+        found = structural_difference(model) if isinstance(model, Pretrained) else "this one is no GPTModel"
+        if found or any(map(has_hooks, module.modules())):
+            raise GlassGPTError(f"from_pretrained builds a stock model, and {found or 'this one has a hook'}")
+        state = {name: value.detach().to("cpu", torch.float32, copy=True) for name, value in model.named_parameters()}
+        return cls._holding(replace(model.cfg, tie_weights="out_head.weight" not in state), state)
+
+    @classmethod
+    def _holding(cls, config: ModelConfig, tensors: dict[str, torch.Tensor]) -> Self:
+        model, state = cls.skeleton(config), {name: nn.Parameter(tensor) for name, tensor in tensors.items()}
         state.setdefault("out_head.weight", state[TOKEN_TABLE])
         model.load_state_dict(state, assign=True)
         return model.eval()

@@ -21,6 +21,7 @@ class Probed(NamedTuple):
     vocab_size: int
     context: int
     labels: tuple[str, ...]  # of a GPTModel that is a classifier
+    learned_positions: bool  # whether it looks them up in a table
 
 
 def logits_of(module: nn.Module, ids: Tensor) -> Tensor:
@@ -77,7 +78,8 @@ def probe(module: nn.Module, context: int | None = None) -> Probed:
         context = check_int("context", context, 1, LIMITS["context_length"])
     tokens = PROBE[: min([*limits, context or len(PROBE)])]
     logits, lookups = _watch_tables(module, tokens)
-    limits += [rows for ids, rows in lookups if ids == list(range(len(tokens)))]
+    position_tables = [rows for ids, rows in lookups if ids == list(range(len(tokens)))]
+    limits += position_tables
     if context is None and not limits:
         raise GlassGPTError("nothing in the module tells how many tokens it can read at once; give `context`")
     if context is not None and limits and context > min(limits):
@@ -89,11 +91,11 @@ def probe(module: nn.Module, context: int | None = None) -> Probed:
     context = context or min(*limits, LIMITS["context_length"])
     config, width = getattr(module, "cfg", None), logits.shape[-1]
     if isinstance(config, ModelConfig) and len(config.labels) == width:
-        return Probed(config.vocab_size, context, config.labels)
+        return Probed(config.vocab_size, context, config.labels, bool(position_tables))
     for rows in (rows for ids, rows in lookups if ids == tokens):
         if not width <= rows <= 2 * width:  # a few more rows are tokens that it reads and never writes
             raise GlassGPTError(f"the module reads {rows:,} tokens and gives {width:,} logits, not one for each token")
-    return Probed(width, context, ())
+    return Probed(width, context, (), bool(position_tables))
 
 
 def _looks_ahead(module: nn.Module, tokens: list[int], logits: Tensor) -> bool:

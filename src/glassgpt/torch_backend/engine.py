@@ -55,6 +55,8 @@ class TorchBackend(Backend):
         self.weight_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         self.cache = self.runtime.call(Cache, self.config, self.slots, self.dtype, self.device)
         self.graphs = self.runtime.call(Graphs) if gpu else None
+        if gpu:  # the cache grows by doubling, and activations need room too
+            self.cache_budget = torch.cuda.mem_get_info(self.device)[0] // 3
         self.sites: Sites | None = None  # made for the first hook
 
     def _build(self, checkpoint: Checkpoint) -> GPTModel:

@@ -1,14 +1,13 @@
 """The back end for a module that no config describes. With no cache, each step runs it on the whole text."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NoReturn
 
 import torch
 from torch import nn
 
 from glassgpt.backend import Backend, Floats, Segment
-from glassgpt.checkpoint import Checkpoint, Tensor
+from glassgpt.checkpoint import Checkpoint
 from glassgpt.checkpoint.reading import read_tokenizer
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
@@ -35,34 +34,34 @@ class ModuleBackend(Backend):
         threads: int | None = None,
         context: int | None = None,
     ) -> None:
-        self.module, self.difference = module, difference
+        self.module = module
         self.runtime = Runtime(device_of(module), threads)
-        if precision != "exact":
-            self._refuse(f"`precision={precision!r}`")
         if device != "auto" and find_device(device.removeprefix("torch-")).type != self.runtime.device.type:
             raise GlassGPTError(f"{difference}, so it runs where it is, on {self.runtime.device}; move it with .to()")
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = read_tokenizer(tokenizer)
 
         found = self.runtime.call(probe, module, context)
-        config = ModelConfig(found.vocab_size, found.context, 1, 1, 1, labels=found.labels)  # no other size is known
-        shapes = config.tensor_shapes()
-        tensors = {name: Tensor(shape, lambda: self._refuse("reading the weights")) for name, shape in shapes.items()}
-        self.checkpoint = replace(Checkpoint.build(config, tensors, tokenizer), difference=difference)
-        self.config, self.context = self.checkpoint.config, found.context
+        # No other size is known. The kind of positions tells whether 50,304 tokens are GPT-2's padded vocabulary.
+        positions = "learned" if found.learned_positions else "rotary"
+        config = ModelConfig(found.vocab_size, found.context, 2, 1, 1, positions=positions, labels=found.labels)
+        self.checkpoint = Checkpoint(config, {}, tokenizer, difference=difference)
+        if precision != "exact":
+            self.checkpoint.require_stock(f"`precision={precision!r}`")
+        self.config, self.context = config, found.context
         self.slots, self.step_tokens = 16, 2 * self.context  # a text read in pieces would be run once for each
         self.held: list[list[int]] = [[] for _ in range(self.slots)]
 
     def forward(self, segments: Sequence[Segment], first_layer: int = 0) -> TorchLogits:
         if first_layer or any(segment.hooks for segment in segments):
-            self._refuse("reading or editing activations")
+            self.checkpoint.require_stock("reading or editing activations")
         width = self.config.output_size
         wanted = [torch.empty(0, width, device=self.runtime.device)]
         for slot, start, tokens, rows, _ in segments:
             self.held[slot] = [*self.held[slot][:start], *tokens]
             if rows:
                 logits = self.runtime.call(infer, self.module, self.held[slot])
-                wanted.append(logits[-rows:, :width].to(self.runtime.device, torch.float32, copy=True))
+                wanted.append(logits[-rows:].to(self.runtime.device, torch.float32, copy=True))
         return TorchLogits(self.runtime, torch.clone, width, torch.cat(wanted))
 
     def release(self, slot: int) -> None:
@@ -72,7 +71,4 @@ class ModuleBackend(Backend):
         self.held[target] = self.held[source][:length]
 
     def read_out(self, hidden: Floats) -> NoReturn:
-        self._refuse("the logit lens")
-
-    def _refuse(self, purpose: str) -> NoReturn:
-        raise GlassGPTError(f"{purpose} needs a model that a config describes, and {self.difference}")
+        raise GlassGPTError(f"there is no head to read hidden states with, as {self.checkpoint.difference}")
