@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from glassgpt.errors import GlassGPTError, check_int
+from glassgpt.offsets import Located
 
 END_OF_TEXT = "<|endoftext|>"
 _ESCAPE = "\ufdd0"  # a code point that Unicode sets aside for a program's own use
@@ -21,29 +21,6 @@ _ANCHOR = "\x01"  # merges with nothing, so it can stand in for the text before 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 _BYTE_OF = BYTE_OF  # until decoding has switched
-
-
-class Located(NamedTuple):
-    """A text's tokens, measured on the text as it was given."""
-
-    text: str
-    ids: list[int]
-    offsets: NDArray[np.int64]  # [tokens, 2], in characters, with no gaps. Tokens that share a character all span it
-    sizes: NDArray[np.int64]  # each token's share of the text's UTF-8 bytes
-
-    @classmethod
-    def join(cls, pieces: Sequence["Located"]) -> "Located":
-        if len(pieces) == 1:
-            return pieces[0]
-        texts, ids, offsets, sizes = zip(*pieces, strict=True)
-        shifted = [spans + start for spans, start in zip(offsets, accumulate(map(len, texts), initial=0), strict=False)]
-        return cls("".join(texts), list(chain.from_iterable(ids)), np.concatenate(shifted), np.concatenate(sizes))
-
-    def split(self, token: int) -> tuple["Located", "Located"]:
-        """Cut before a token that begins a character."""
-        at = self.offsets[token, 0]
-        head = Located(self.text[:at], self.ids[:token], self.offsets[:token], self.sizes[:token])
-        return head, Located(self.text[at:], self.ids[token:], self.offsets[token:] - at, self.sizes[token:])
 
 
 class Tokenizer:
@@ -143,12 +120,7 @@ class Tokenizer:
 
     def locate_ids(self, ids: list[int], follows: bool = False) -> Located:
         """For ids that came without a text: measure them on what they decode to."""
-        spellings = self._spellings(ids, follows)
-        edges, data = np.cumsum([0, *map(len, spellings)]), b"".join(spellings)
-        continues = np.frombuffer(data + b" ", np.uint8) >> 6 == 0b10  # UTF-8's later bytes
-        begun = np.concatenate([[0], np.cumsum(~continues)])[edges]
-        offsets = np.stack([np.maximum(0, begun - continues[edges])[:-1], begun[1:]], axis=1)
-        return Located(data.decode(errors="replace"), ids, offsets, np.diff(edges))
+        return Located.from_spellings(ids, self._spellings(ids, follows))
 
     def split_pair(self, context: str, continuation: str) -> tuple[list[int], Located]:
         """The context's ids and the continuation's tokens, from the joined text, as a model would meet them.
@@ -267,18 +239,7 @@ class Tokenizer:
         return variant
 
     def _measure(self, text: str, ids: list[int], spans: NDArray[np.int64]) -> Located:
-        starts, ends = spans[:, 0].clip(0), np.maximum.accumulate(spans[:, 1].clip(0))
-        starts[:1], ends[-1:] = 0, len(text)
-        # A normaliser can leave characters in no token: an accent goes to the token before, a space to the one after.
-        for i in np.flatnonzero(starts[1:] > ends[:-1]):
-            ends[i] = starts[i + 1] = ends[i] + len(text[ends[i] : starts[i + 1]].rstrip())
-        spellings, data = list(map(self.token_bytes, ids)), text.encode()
-        if b"".join(spellings) == data:  # then even a token that holds part of a character has its own share
-            sizes = np.array([len(spelling) for spelling in spellings], np.int64)
-        else:
-            first_bytes = np.flatnonzero(np.frombuffer(data + b" ", np.uint8) >> 6 != 0b10)
-            sizes = np.diff(first_bytes[starts], append=len(data))
-        return Located(text, ids, np.stack([starts, ends], axis=1), sizes)
+        return Located.from_spans(text, ids, spans, list(map(self.token_bytes, ids)))
 
     def _spellings(self, ids: list[int], follows: bool) -> list[bytes]:
         """Each token's bytes, without the space that the tokenizer put before the first word."""

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from glassgpt.cli import terminal
 from glassgpt.errors import GlassGPTError, check_choice
 from glassgpt.files import PathLike, atomic, check_replaceable
@@ -24,8 +26,10 @@ _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, list):
+    """A value as JSON can hold it: without NaN, infinity or NumPy's numbers."""
+    if isinstance(value, np.generic):
+        return finite(value.item())
+    if isinstance(value, list | tuple):
         return list(map(finite, value))
     if isinstance(value, dict):
         return {name: finite(inner) for name, inner in value.items()}

@@ -1,6 +1,5 @@
 """glassgpt score"""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typer import Argument, Option
 
 import glassgpt
 from glassgpt.api import Model
-from glassgpt.cli import options, rows
+from glassgpt.cli import options, rows, terminal
 from glassgpt.cli.score_input import Input, Item
 from glassgpt.cli.score_output import COLUMNS, REPORTS, Report
 from glassgpt.errors import GlassGPTError, check_choice, warn
@@ -107,6 +106,5 @@ def choose_paths(text: str | None, files: list[str] | None, needs_file: bool) ->
         return files or ["-"]
     if needs_file:
         raise GlassGPTError("--lines, --field, --join and --read-as apply to files; put --file before the file's name")
-    if os.path.isfile(text):  # noqa: PTH113  # Path.is_file raises on a long text
-        warn(f"scoring the name {text!r} itself; to score that file, put --file before it")
+    terminal.note_if_file(text)
     return []

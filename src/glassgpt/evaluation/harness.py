@@ -1,6 +1,5 @@
 """A back end for lm-evaluation-harness."""
 
-import json
 import math
 import random
 import sys
@@ -147,5 +146,4 @@ def _item_rows(samples: dict[str, list[dict[str, Any]]]) -> Iterator[dict[str, A
     for task, items in samples.items():
         for item in items:
             found = {"responses": item["filtered_resps"], "metrics": {name: item[name] for name in item["metrics"]}}
-            plain = json.loads(json.dumps(found, default=lambda value: value.item()))  # NumPy's numbers
-            yield {"task": task, "doc_id": item["doc_id"], "filter": item["filter"], "target": item["target"], **plain}
+            yield {"task": task, "doc_id": item["doc_id"], "filter": item["filter"], "target": item["target"], **found}

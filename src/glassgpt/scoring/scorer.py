@@ -15,12 +15,13 @@ from glassgpt.decoding.sampling import READ_ONLY
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.edits import Edit, Edits
 from glassgpt.errors import GlassGPTError, check_choice
+from glassgpt.offsets import Located
 from glassgpt.scoring.scores import BITS, Rating, Score
 from glassgpt.scoring.windows import Window, Windowing
 from glassgpt.scoring.words import WordBreaks, between_words
 from glassgpt.text.chunks import PIECE, encode_pieces, locate_pieces
 from glassgpt.text.inputs import Text
-from glassgpt.tokenizer import Located, Tokenizer, check_ids
+from glassgpt.tokenizer import Tokenizer, check_ids
 
 Prompt = str | Sequence[int]
 
@@ -177,12 +178,11 @@ class Scorer:
         """Hand each piece its rows, and the row after them, as soon as they are all there."""
         waiting: list[TargetScores] = []
         count = start = 0
-        current = None
+        current, opens = None, True
         for passage, window, scores in read:
             if passage is not current:
-                current, start = passage, 0
+                current, start, opens = passage, 0, not passage.prompted
                 waiting, count = ([], 0) if passage.lead else ([UNSCORED], 1)
-                opens = not passage.prompted
             waiting.append(scores._replace(marked=self.breaks.logprobs(window.targets, scores)))
             count += len(window.targets)
             while passage.pieces and (size := len(passage.pieces[0].ids)) < count:

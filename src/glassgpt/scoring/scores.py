@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from glassgpt import display
 from glassgpt.backend import Ids
+from glassgpt.offsets import Located
 from glassgpt.scoring.words import WordBreaks
-from glassgpt.tokenizer import Located
 
 Values = NDArray[np.float64]
 BITS = 1 / math.log(2)  # in a nat

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassgpt.backend import TargetScores
-from glassgpt.tokenizer import Located, Tokenizer
+from glassgpt.offsets import Located
+from glassgpt.tokenizer import Tokenizer
 
 _WORD = re.compile(r"\S+", re.ASCII)
 _WORD_END = re.compile(r"\S\s", re.ASCII)

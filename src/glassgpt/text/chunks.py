@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from glassgpt.tokenizer import Located, Tokenizer, check_unicode
+from glassgpt.offsets import Located
+from glassgpt.tokenizer import Tokenizer, check_unicode
 
 PIECE = 1 << 16  # characters
 REACH = 256  # characters: more than any token, added token or splitting rule looks across

@@ -126,7 +126,7 @@ def read_texts(
             if fold(other) in CONTEXT_FIELDS and other not in unused:
                 unused.add(other)
                 warn(f"{item.where}: the model reads {name!r} alone, without {other!r}; say so with `field`")
-        if not (text := item.trimmed(name)) and not empty:
+        if not (text := item.text(name) if keep_indent else item.trimmed(name)) and not empty:
             empty = True
             warn(f"{item.where}: the field {name!r} is empty, here and perhaps in later rows")
         yield Text([text], item)

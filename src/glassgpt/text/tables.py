@@ -138,7 +138,9 @@ def _is_quoted(sample: list[str], header: Header, format: str) -> bool | None:
     if header.delimiter == "\t" or (header.width == 1 and format == "tsv"):
         if all(map(_ENCLOSED.fullmatch, cells)):
             return True if doubled else None
-        unclear = _joins_lines(sample, header) if header.width == 1 else any(len(row) > len(header.cells) for row in rows)
+        unclear = (
+            _joins_lines(sample, header) if header.width == 1 else any(len(row) > len(header.cells) for row in rows)
+        )
         return None if doubled or unclear else False
     if header.width == 1:  # any line could be a row, so that tells nothing
         return True
