@@ -78,3 +78,12 @@ def test_out_has_a_row_for_each_item_and_model(cli, tiny, tiny_folder, path, tmp
     if task != "perplexity":
         assert items.correct.mean() == pytest.approx(result["accuracy"])
     assert "also an input" in cli("eval", task, path, *models, "--out", path).err
+
+
+def test_a_folder_is_its_files_and_none_of_them_is_replaced(cli, tiny_folder, path, tmp_path):
+    arguments = ["eval", "cloze", "-m", tiny_folder]
+    assert cli(*arguments, tmp_path) == cli(*arguments, path)
+    assert "also an input" in cli(*arguments, tmp_path, "--out", path).err
+    (tmp_path / "b.txt").write_text("One more")
+    last = cli("score", "-m", tiny_folder, "--file", tmp_path, "--by", "text", "--json").out.splitlines()[-1]
+    assert (json.loads(last)["text_number"], json.loads(last)["file"]) == (7, str(tmp_path / "b.txt"))

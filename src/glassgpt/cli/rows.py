@@ -14,7 +14,7 @@ import numpy as np
 
 from glassgpt.cli import terminal
 from glassgpt.errors import GlassGPTError, check_choice
-from glassgpt.files import PathLike, atomic, check_replaceable
+from glassgpt.files import PathLike, atomic, check_replaceable, model_files
 from glassgpt.text.records import Record
 
 Row = dict[str, Any]
@@ -138,7 +138,9 @@ def open_out(out: Path | None, format: str, inputs: Iterable[PathLike]) -> Itera
     out = out.expanduser()
     if not out.parent.is_dir():
         raise GlassGPTError(f"--out must name a file in a folder that exists, not {out}")
-    check_replaceable(out, inputs)
+    inputs = list(inputs)
+    folders = [path.resolve() for path in map(Path, inputs) if path.is_dir() and not model_files(path)]
+    check_replaceable(out, [*inputs, out] if any(map(out.resolve().is_relative_to, folders)) else inputs)
     encoding = "utf-8-sig" if format == "csv" else "utf-8"  # Excel reads UTF-8 only after a byte-order mark
     with atomic(out) as temporary, temporary.open("w", encoding=encoding, errors="replace") as stream:
         yield stream

@@ -17,6 +17,7 @@ from glassgpt.cli.score_output import COLUMNS, REPORTS, Report
 from glassgpt.errors import GlassGPTError, check_choice, warn
 from glassgpt.progress import progress
 from glassgpt.scoring.scores import Score
+from glassgpt.text.folders import find_files
 from glassgpt.text.inputs import Reading, checked
 
 Bos = Annotated[bool, Option("--bos", help="Put end-of-text before each text, so that its first token is scored too.")]
@@ -28,7 +29,7 @@ ReadingFlags = Annotated[dict[str, Any], options.FlagsOf(Reading, group="Reading
 
 def command(
     text: Annotated[str | None, Argument(help="The text to score, or - for standard input.")] = None,
-    file: Annotated[list[str] | None, Option("--file", "-f", help="Text, or rows of fields. May be repeated.")] = None,
+    file: Annotated[list[str] | None, Option("--file", "-f", help="Text, rows or a folder. May be repeated.")] = None,
     join: Annotated[
         list[str] | None, Option(help="Join the rows that agree in this field into one text. May be repeated.")
     ] = None,
@@ -103,7 +104,7 @@ def choose_paths(text: str | None, files: list[str] | None, needs_file: bool) ->
     if text is None and not files and sys.stdin.isatty():
         raise GlassGPTError('give a text or --file, such as: glassgpt score "The cat sat on the mat"')
     if text is None or text == "-":
-        return files or ["-"]
+        return [str(one) for path in files or ["-"] for one in (find_files([path]) if Path(path).is_dir() else [path])]
     if needs_file:
         raise GlassGPTError("--lines, --field, --join and --read-as apply to files; put --file before the file's name")
     terminal.note_if_file(text)

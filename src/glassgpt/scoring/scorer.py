@@ -133,7 +133,7 @@ class Scorer:
             ids = located.ids
         else:
             before = self._ids(context)
-            ids = self.tokenizer.encode(after, follows=bool(before)) if isinstance(after, str) else after
+            ids = self.tokenizer.encode(after, follows=bool(before)) if isinstance(after, str) else self._ids(after)
         if not (ids := self._ids(ids)):
             raise GlassGPTError("a choice is empty, and so has no probability")
         before = self._ids(self._start(before, isinstance(context, str), wanted=not before) + before)
@@ -150,10 +150,10 @@ class Scorer:
             before = [] if prompt is None else self._ids(prompt)
             return before, iter([self.tokenizer.locate_ids(self._ids(text), follows=bool(before))])
         pieces = locate_pieces(text.chunks if isinstance(text, Text) else [text], self.tokenizer, size, bool(prompt))
-        first, before = next(pieces, None) or self.tokenizer.locate(""), [] if prompt is None else prompt
-        if isinstance(before, str):
-            before, first = self.tokenizer.split_pair(before, first.text)
-        return list(before), chain([first], pieces)
+        first = next(pieces, None) or self.tokenizer.locate("")
+        if isinstance(prompt, str):
+            prompt, first = self.tokenizer.split_pair(prompt, first.text)
+        return list(prompt or ()), chain([first], pieces)
 
     def _start(self, opening: list[int], typed: bool, wanted: bool) -> list[int]:
         """What goes first. Typed text always gets a model's beginning token, but never twice; ids get it if wanted."""

@@ -1,4 +1,4 @@
-"""A file, a pipe or Python's own rows, as texts or records. Every command reads through here."""
+"""A file, a folder, a pipe or Python's own rows, as texts or records. Every command reads through here."""
 
 import math
 import os
@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from glassgpt.errors import GlassGPTError, check_choice, require, warn
 from glassgpt.files import PathLike
 from glassgpt.flags import Flag
+from glassgpt.text.folders import find_files
 from glassgpt.text.formats import FORMATS, named_format, opening_format
 from glassgpt.text.json_rows import JsonReader
 from glassgpt.text.reading import name_of, read_chunks, split_lines
@@ -64,9 +65,13 @@ class Text:
 def read_items(
     source: Source, reading: Reading, columns: Sequence[str], needs_rows: bool = False
 ) -> Iterator[Record | Text]:
-    """Yield the rows, skipping blank ones, or else one plain text. A table's header names one of `columns`."""
+    """Yield the rows, skipping blank ones, or else each file's plain text. A table's header names one of `columns`."""
     if not isinstance(source, str | os.PathLike):
         yield from _python_rows(source)
+        return
+    if source != "-" and Path(source).is_dir():
+        for path in find_files([source]):
+            yield from read_items(path, reading, columns, needs_rows)
         return
     format = reading.read_as or named_format(source)
     if format == "parquet":

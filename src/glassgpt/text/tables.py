@@ -153,7 +153,7 @@ def _joins_lines(sample: list[str], header: Header) -> bool:
 
 
 def _reader(lines: Iterable[str], header: Header, quoted: bool, strict: bool = True) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.padded, strict=strict)
 
 
