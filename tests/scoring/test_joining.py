@@ -18,6 +18,7 @@ from glassgpt.scoring.joining import are_single_words, join_rows
         "他|说|：|“|我|有|3|本|书|。|”",
         "これ|は|iPhone|です|。",
         "ฉัน|รัก|คุณ",
+        'Well| .| .| .| after.| .| .| "so| .| ."',
         "나는| 학생이다|.",
         "Я| дома|.| यह| घर|।| هذا| بيت|؟",
     ],

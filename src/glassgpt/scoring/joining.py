@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from glassgpt.errors import GlassGPTError
 from glassgpt.text.inputs import Text
@@ -14,7 +14,7 @@ _EASTERN = "\u2e80-\u312f\u31f0-\u9fff\uf900-\ufaff\ufe30-\ufe4f\uff00-\uff9f\U0
 _UNSPACED = re.compile(f"[{_SOUTHEAST}{_EASTERN}]")
 _ENDINGS = ".,;:!?…%‰،؛؟۔।॥։።፣"
 _OPENINGS = "¿¡$£#"
-_CLITIC = re.compile(r"(?:n['’]t|['’](?:s|m|d|re|ve|ll))\W*", re.IGNORECASE)
+_CLITIC = re.compile(r"(?:n['’]t|['’](?:s|m|d|re|ve|ll))", re.IGNORECASE)
 _QUOTES = "\"'“”‘’„‚«»‹›"
 _CLOSED_BY = {'"': '"', "'": "'", "“": "”", "‘": "’", "„": "“”", "‚": "‘’", "«": "»", "»": "«", "‹": "›", "›": "‹"}
 _ONE_WORD = re.compile(rf"\W*(?:[{_EASTERN}]{{1,4}}|[^\W{_EASTERN}](?:[^\s{_EASTERN}=+(]){{0,23}})?\W*")
@@ -38,9 +38,11 @@ def join_rows(rows: Sequence[str], separator: str | None = None) -> tuple[str, l
     parts: list[str] = []
     spans, length, previous, holds = [], 0, "", False
     quotes: list[str] = []  # those that are open
-    for row in rows:
+    for row, following in zip_longest(rows, rows[1:], fillvalue=""):
         if row:
             closes, opens = _attachment(row, previous, quotes)
+            if row[0] == "." and (previous.endswith(".") or (row == "." and following.startswith("."))):
+                closes = False  # an ellipsis written . . .
             spaced = not (holds or closes or previous[-1:].isspace() or row[0].isspace() or _unspaced(previous, row))
             gap = "" if not previous else " " * spaced if separator is None else separator
             parts += [gap, row]

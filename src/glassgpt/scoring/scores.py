@@ -103,7 +103,7 @@ class Score:
     def _repr_html_(self) -> str:
         edges = [0, *self.located.offsets[:, 1].tolist()]
         pieces = [self.text[start:end] for start, end in pairwise(edges)]
-        caption = f"Darker is more surprising. Perplexity {self.perplexity:,.2f}"
+        caption = f"Stronger colour is more surprising. Perplexity {self.perplexity:,.2f}"
         return display.coloured_text(pieces, self.surprisals, caption)
 
     @property
