@@ -17,14 +17,14 @@ from glassgpt.edits import LayerHead, check_heads, layers_of, list_edits, switch
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.inspection.attribution import Attribution, attribute
 from glassgpt.inspection.drawing import plots
-from glassgpt.inspection.tracer import AttentionRecording, Recording, Tracer, read_only
+from glassgpt.inspection.tracer import AttentionRecording, Place, Recording, Tracer, check_position, read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LENS_TOP = 5
 LENS_LOGITS = 1 << 23  # how many exist at a time; all of gpt2's for a full context would take 2.7 GB
-KEPT_ACTIVATIONS = 1 << 24  # if a prompt has no more than these (165 tokens of gpt2), one pass records them all
+KEPT_ACTIVATIONS = 1 << 24  # all the sites of 165 tokens of gpt2
 
 
 @dataclass(frozen=True)
@@ -74,24 +74,23 @@ class Inspection:
     def hidden_states(self) -> Floats:
         """[L + 1, T, D]: the input of the blocks, then each block's output."""
         if "residual" not in self._kept:
-            self._read()
+            self._read(keep=["residual"])
         return self._kept["residual"]
 
-    def activation(self, site: str, layer: int | None = None, head: int | None = None) -> Floats:
-        """[T, width], or [T, heads, head_dim] for a site that has heads. Without `layer`, layers are a first axis."""
-        layers = self._tracer.layers(site, layer, head)
-        shapes = site_shapes(self.config)
-        size = self.config.n_layers * len(self.ids) * sum(map(math.prod, shapes.values()))
-        if site not in self._kept and size <= KEPT_ACTIVATIONS:
-            self._read(keep=list(shapes))
+    def activation(
+        self, site: str, layer: int | None = None, head: int | None = None, position: int | None = None
+    ) -> Floats:
+        """[layers, T, width] or [layers, T, heads, head_dim], without the axis of each index that is given."""
+        place = Place(site, layer, head, position)
+        layers, tokens = place.check(self.config, len(self.ids))
+        if site not in self._kept and self._fits(sites := list(site_shapes(self.config))):
+            self._read(keep=sites)
         if site in self._kept:
-            array = self._kept[site][layers.start : layers.stop]
-            array = array if head is None else array[:, :, head]
-        else:
-            recording = Recording(self.config, site, layers, range(len(self.ids)), head)
-            self._read(recording.hooks)
-            array = read_only(recording.array)
-        return array if layer is None else array[0]
+            array = self._kept[site][layers.start : layers.stop, tokens.start : tokens.stop]
+            return place.squeeze(array if head is None else array[:, :, head])
+        recording = place.recording(self.config, len(self.ids))
+        self._read(recording.hooks)
+        return place.squeeze(read_only(recording.array))
 
     @cached_property
     def attention(self) -> Floats:
@@ -103,7 +102,7 @@ class Inspection:
         """[len(heads), T, T], without the memory that all heads would take."""
         recording = AttentionRecording(check_heads(heads, self.config), len(self.ids))
         if recording.hooks:
-            self._read(recording.hooks)
+            self._read(recording.hooks, keep=["residual"] if self._fits(["residual"]) else [])
         return read_only(recording.array)
 
     @cached_property
@@ -113,7 +112,7 @@ class Inspection:
 
     def attribution(self, answer: str | int, minus: str | int | None = None, position: int = -1) -> Attribution:
         """Split the logit of `answer` after `position`, less that of `minus`, into parts that add up to it."""
-        position = check_int("position", position, -len(self.ids), len(self.ids) - 1) % len(self.ids)
+        position = check_position(position, len(self.ids))
         return attribute(self._tracer, self._passage, position, self._tracer.contrast(answer, minus))
 
     @cached_property
@@ -156,7 +155,12 @@ class Inspection:
         guesses = [[self._tracer.name(output) for output in row] for row in lens.ids[..., 0].tolist()]
         return self.tokens[-last:], guesses, lens.probabilities[..., 0]
 
-    def _read(self, hooks: Sequence[Hook] = (), keep: Sequence[str] = ("residual",)) -> None:
+    def _fits(self, sites: Sequence[str]) -> bool:
+        """Whether these sites are small enough to keep unasked, which saves a pass if they are asked for later."""
+        widths = sum(math.prod(site_shapes(self.config)[site]) for site in sites)
+        return self.config.n_layers * len(self.ids) * widths <= KEPT_ACTIVATIONS
+
+    def _read(self, hooks: Sequence[Hook] = (), keep: Sequence[str] = ()) -> None:
         """Run the prompt with `hooks`, and record on the way whichever sites in `keep` are still missing."""
         config, tokens = self.config, range(len(self.ids))
         made = {

@@ -214,7 +214,9 @@ def _check_pairs(
     if not targets:
         raise GlassGPTError("`target` holds no prompts")
     count, edits = len(targets), list_edits(edits)
-    answers, others = (list(value) if np.ndim(value) else [value] * count for value in (answer, minus))
+    answers, others = (
+        list(value) if isinstance(value, list | tuple | np.ndarray) else [value] * count for value in (answer, minus)
+    )
     for name, values in {"source": sources, "answer": answers, "minus": others}.items():
         if len(values) != count:
             raise GlassGPTError(f"`{name}` has {len(values):,} entries and `target` {count:,}; give one for each pair")

@@ -45,6 +45,30 @@ def _copy(tokens: range, head: int | None, out: Floats, start: int, activations:
         out[low - tokens.start : high - tokens.start] = rows if head is None else rows[:, head]
 
 
+class Place(NamedTuple):
+    """Which activations a user asks for. None stands for all, and keeps its axis in the result."""
+
+    site: str
+    layer: int | None
+    head: int | None
+    position: int | None
+
+    def check(self, config: ModelConfig, length: int) -> tuple[range, range]:
+        """Return its layers and its positions in a prompt of `length` tokens."""
+        check_place(self.site, 0 if self.layer is None else self.layer, self.head, config)
+        layers = layers_of(self.site, config) if self.layer is None else range(self.layer, self.layer + 1)
+        if self.position is None:
+            return layers, range(length)
+        position = check_position(self.position, length)
+        return layers, range(position, position + 1)
+
+    def recording(self, config: ModelConfig, length: int) -> Recording:
+        return Recording(config, self.site, *self.check(config, length), self.head)
+
+    def squeeze(self, array: Floats) -> Floats:
+        return array[slice(None) if self.layer is None else 0, slice(None) if self.position is None else 0]
+
+
 class AttentionRecording:
     """An array [len(heads), T, T] that its hooks fill with attention weights."""
 
@@ -81,23 +105,25 @@ class Tracer:
             pass
 
     def activations(
-        self, prompts: Iterable[Any], site: str, layer: int | None, head: int | None, bos: bool, edits: Any
+        self,
+        prompts: Iterable[Any],
+        site: str,
+        layer: int | None,
+        head: int | None,
+        bos: bool,
+        edits: Any,
+        position: int | None = None,
     ) -> list[Floats]:
-        """One site's activations for each of many prompts, without keeping anything else."""
+        """The activations at one place for each of many prompts, without keeping anything else."""
         if isinstance(prompts, str):
             raise GlassGPTError("`activations` takes a list of prompts; for one, use inspect(prompt).activation")
-        layers, edits = self.layers(site, layer, head), list_edits(edits)
+        place, edits = Place(site, layer, head, position), list_edits(edits)
         passages = [self.passage(prompt, bos, edits) for prompt in prompts]
         if cut := [i for i, passage in enumerate(passages) if passage.dropped]:
             warn(f"prompts longer than the context lost their first tokens: those at {reprlib.repr(cut)}")
-        recordings = [Recording(self.config, site, layers, range(len(one.ids)), head) for one in passages]
+        recordings = [place.recording(self.config, len(one.ids)) for one in passages]
         self.read((one.ids, [*one.edits, *made.hooks]) for one, made in zip(passages, recordings, strict=True))
-        return [read_only(made.array if layer is None else made.array[0]) for made in recordings]
-
-    def layers(self, site: str, layer: int | None, head: int | None) -> range:
-        """Check a place that a user named, and return its layers: the one, or all."""
-        check_place(site, 0 if layer is None else layer, head, self.config)
-        return layers_of(site, self.config) if layer is None else range(layer, layer + 1)
+        return [place.squeeze(read_only(made.array)) for made in recordings]
 
     def read_out(self, hidden: Floats) -> Floats:
         """The logits [rows, V] of hidden states [rows, D]."""
@@ -141,6 +167,10 @@ def is_batch(prompts: Any) -> bool:
     """Whether this is several prompts, and not one string, one list of ids or one conversation."""
     listed = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     return isinstance(listed, list | tuple) and not (listed and isinstance(listed[0], Integral | Mapping))
+
+
+def check_position(position: Any, length: int) -> int:
+    return check_int("position", position, -length, length - 1) % length
 
 
 def check_finite(logits: Floats) -> Floats:

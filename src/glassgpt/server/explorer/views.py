@@ -30,8 +30,8 @@ def inspect(lm: Model, body: InspectBody) -> Data:
     if lm.checkpoint.difference:
         return data | {"next": next_token(lm, body)}
     seen = lm.inspect(ids, edits=body.edits(lm))
-    heads = weights(seen, body)  # first, as its pass records the hidden states too
-    logits = seen.read_out(seen.hidden_states[:, -1])  # the last position's, after the embeddings and each block
+    heads = weights(seen, body)  # first, as its pass records the residual stream too
+    logits = seen.read_out(seen.activation("residual", position=-1))  # after the embeddings and each block
     return data | {
         "pipeline": pipeline(lm.config, len(ids)),
         "attention": heads,
