@@ -55,7 +55,9 @@ class Inspection:
     def _repr_html_(self) -> str:
         tokens, guesses, probabilities = self._guesses(12)
         layers = ["embeddings", *(f"layer {layer}" for layer in range(self.config.n_layers))]
-        caption = "The likeliest next token after each layer, darker where it is likelier."
+        caption = "The likeliest next token after each layer, in a stronger colour where it is likelier."
+        if len(tokens) < len(self.tokens):
+            caption += f" These are the last {len(tokens)} of {len(self.tokens):,} tokens."
         return display.heat_map(probabilities, layers, tokens, caption, cells=guesses, reach=1)
 
     @cached_property

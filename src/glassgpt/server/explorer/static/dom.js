@@ -79,5 +79,6 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 
 export function percent(share) {
   if (share === 0) return "0%";
+  if (share >= 0.9995) return "100%";
   return share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
 }
