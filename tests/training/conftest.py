@@ -1,11 +1,13 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import glassgpt
-from glassgpt.training.report import FolderReport
+from glassgpt.training.loop import Loop
+from glassgpt.training.trainer import Trainer
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "to", "café"]
 SMALL = {"tokenizer": "char", "layers": 1, "heads": 2, "width": 16, "context": 16, "batch_size": 4, "steps": 6}
@@ -21,9 +23,9 @@ def one_thread():
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch, request):
-    """Drawing takes longer than a tiny run does."""
+    """Drawing and sampling take longer than a tiny run does."""
     if "plots" not in request.fixturenames:
-        monkeypatch.setattr(FolderReport, "plot", lambda _: None)
+        monkeypatch.setattr(Loop, "show", lambda _: None)
 
 
 @pytest.fixture
@@ -44,10 +46,24 @@ def train(text, tmp_path):
     """Trains a very small model for a few steps. `out` is a name in the test's folder."""
 
     def run(out="run", files=text, **options):
-        base = {"batch_size": 4, "steps": 6} if "from_" in options else SMALL
+        base = {"batch_size": 4, "steps": 6} if options.keys() & {"from_", "model"} else SMALL
         return glassgpt.train(files, tmp_path / out, **base | {"device": "cpu", "precision": "float32"} | options)
 
     return run
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The ids of every row that has been drawn for a step."""
+    rows, prepare = [], Trainer.prepare
+
+    def recording(self, data, step):
+        batches, chosen = prepare(self, data, step)
+        rows.extend(data.ids[start + np.arange(length)].tolist() for start, length, *_ in chosen)
+        return batches, chosen
+
+    monkeypatch.setattr(Trainer, "prepare", recording)
+    return rows
 
 
 @pytest.fixture

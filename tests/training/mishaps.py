@@ -10,10 +10,8 @@ import signal
 import sys
 from functools import partial
 
-import torch._dynamo  # noqa: F401  (optimisers import it)
-
 from glassgpt import cli
-from glassgpt.training import folder, loop, report
+from glassgpt.training import folder, loop
 
 
 def before_call(owner, name, number, action):
@@ -52,7 +50,7 @@ MISHAPS = {
 }
 
 if __name__ == "__main__":
-    report.FolderReport.plot = lambda _: None
+    loop.Loop.show = lambda _: None
     statuses = {}
     for name, arrange in MISHAPS.items():
         if not (child := os.fork()):

@@ -54,7 +54,7 @@ def test_a_whole_checkpoint_survives_kills_and_a_full_disk(train, text, tmp_path
 
 def test_two_processes_match_one_and_resume(train, tmp_path, small_flags, state):
     # Answers of unequal length, in a batch that does not divide evenly, weigh the processes differently.
-    rows = [{"prompt": f"{n}:", "completion": "ab" * (n % 6)} for n in range(40)]
+    rows = [{"prompt": f"{n}:", "completion": "ab" * (1 + n % 6)} for n in range(40)]
     tasks = tmp_path / "tasks.jsonl"
     tasks.write_text("\n".join(map(json.dumps, rows)))
     one = train("one", tasks, batch_size=5)
@@ -78,3 +78,12 @@ def test_two_processes_match_one_and_resume(train, tmp_path, small_flags, state)
     assert "2 processes" in done.stderr
     assert json.loads(done.stdout)["loss"] == pytest.approx(one.loss, abs=1e-4)
     torch.testing.assert_close(state(tmp_path / "two"), state(one.out), atol=1e-4, rtol=0)
+
+
+def test_a_run_imports_neither_pytorchs_compiler_nor_the_cpu_engine(text, tmp_path, small_flags):
+    """Together they would add two seconds to every run."""
+    code = (
+        "import sys, glassgpt.cli; glassgpt.cli.run(sys.argv[1:]); print({'torch._dynamo', 'numba'} & {*sys.modules})"
+    )
+    done = python("-c", code, "train", text, "--out", tmp_path, *small_flags, "--steps=1", "--device=cpu")
+    assert "held-out loss" in done.stdout and done.stdout.endswith("set()\n")

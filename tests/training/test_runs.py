@@ -44,7 +44,9 @@ def before_step(monkeypatch, number, action):
     monkeypatch.setattr(Trainer, "step", patched)
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "bfloat16"}, {"optimizer": "adamw"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "bfloat16"}, {"optimizer": "adamw"}, {"family": "llama"}], ids=str
+)
 def test_training_beats_the_letter_frequencies_and_reports_the_true_loss(train, text, options):
     result = train(steps=50, batch_size=8, width=32, **options)
     counts = np.unique(list(text.read_text(encoding="utf-8")), return_counts=True)[1]
@@ -53,12 +55,13 @@ def test_training_beats_the_letter_frequencies_and_reports_the_true_loss(train, 
     assert (result.steps, result.tokens, result.finished) == (50, 50 * 8 * 16, True)
 
 
-def test_a_trained_folder_has_the_same_logits_in_transformers_and_the_cpu_engine(train):
+@pytest.mark.parametrize(("family", "kind"), [("gpt2", "GPT2LMHeadModel"), ("llama", "LlamaForCausalLM")])
+def test_a_trained_folder_has_the_same_logits_in_transformers_and_the_cpu_engine(train, family, kind):
     transformers = pytest.importorskip("transformers")
-    out = train(tokenizer="bpe", vocab_size=270, layers=2).out
+    out = train(tokenizer="bpe", vocab_size=270, layers=2, family=family).out
     theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
     ids = transformers.AutoTokenizer.from_pretrained(out)("the café sat", return_tensors="pt").input_ids
-    assert type(theirs).__name__ == "GPT2LMHeadModel"
+    assert type(theirs).__name__ == kind
     expected = theirs(ids).logits[0].detach().numpy()
     np.testing.assert_allclose(glassgpt.load(out, device="cpu").logits("the café sat"), expected, atol=1e-4)
 
@@ -136,17 +139,13 @@ def test_ctrl_c_saves_first(cli, train, text, tmp_path, small_flags, monkeypatch
     torch.testing.assert_close(state(tmp_path / "run"), state(whole.out), atol=0, rtol=0)
 
 
-def test_resume_extends_a_run_but_does_not_reshape_it(train, text, tmp_path, capsys):
-    copy = Path(shutil.copy(text, tmp_path))
-    first = train(files=copy)
-    assert train(files=copy, resume=True).loss == first.loss
-    with pytest.raises(GlassGPTError, match="has --width 16, which --resume cannot change"):
-        train(files=copy, resume=True, width=32)
-    copy.write_text("the dog ran. " * 100)
-    longer = train(files=copy, resume=True, steps=12)
-    assert "tokenised again" in capsys.readouterr().err
-    assert (longer.steps, longer.loss) == (12, pytest.approx(plain_loss(longer.out, copy), abs=1e-5))
-    assert len(list(first.out.glob("training/tokens/*.ids"))) == 1
+def test_resume_extends_a_run_but_does_not_reshape_it(train, text):
+    first = train()
+    assert train(resume=True).loss == first.loss
+    with pytest.raises(GlassGPTError, match="has `width=16`, which `resume` cannot change"):
+        train(resume=True, width=32)
+    longer = train(resume=True, steps=12)
+    assert (longer.steps, longer.loss) == (12, pytest.approx(plain_loss(longer.out, text), abs=1e-5))
 
 
 def test_nan_stops_the_run_and_the_last_good_checkpoint_stays(train, tmp_path, state):
@@ -164,7 +163,7 @@ def test_nothing_is_overwritten_unasked(train, tmp_path, text):
     before = contents(out)
     (tmp_path / "short.txt").write_text("abc")
     for options, message in [
-        ({}, "not empty; give --resume .* --overwrite"),
+        ({}, "not empty; give `resume=True` .* `overwrite=True`"),
         ({"from_": out, "overwrite": True}, "written over the input"),
         ({"files": out / "log.jsonl", "overwrite": True}, "written over the input"),
         ({"files": tmp_path / "missing.txt", "overwrite": True}, "no file or folder"),
@@ -197,11 +196,11 @@ def test_a_corpus_shorter_than_the_context_is_refused_with_both_counts(train, tm
     assert train().finished  # the refusal left nothing in the way
 
 
-def test_instruction_tuning_answers_and_stops(cli, train, tmp_path, capsys):
+def test_instruction_tuning_answers_and_stops(cli, train, tmp_path):
     rows = [{"instruction": f"Say {word}", "input": "", "output": "ok"} for word in range(40)]
     (tmp_path / "tasks.json").write_text(json.dumps([{"instruction": "x" * 80, "output": "no"}, *rows]))
-    result = train(files=tmp_path / "tasks.json", context=48, steps=40, width=32)
-    assert "prompt alone fills the context of 48: 1" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="prompt alone fills the context of 48: 1"):
+        result = train(files=tmp_path / "tasks.json", context=48, steps=40, width=32)
     assert result.loss < 0.2
     outcome = cli(
         "generate", "Say 39", "--instruct", "-m", result.out, "--temperature=0", "--json", "--device=torch-cpu"
@@ -223,6 +222,7 @@ def test_fine_tuning_lowers_held_out_loss_and_leaves_the_caller_alone(train, tex
     assert torch.equal(module.tok_emb.weight, weights) and torch.equal(torch.get_rng_state(), noise)
 
 
+@pytest.mark.filterwarnings("ignore:most of the data repeats")
 def test_a_run_in_format_version_1_loads_and_resumes(tmp_path):
     out = Path(shutil.copytree(Path(__file__).with_name("run-v1"), tmp_path / "run"))
     (tmp_path / "a.txt").write_text("abc cab " * 40)
@@ -234,9 +234,45 @@ def test_a_run_in_format_version_1_loads_and_resumes(tmp_path):
 
 def test_a_damaged_or_newer_run_is_named(train, tmp_path):
     path = train().out / "training" / "state.safetensors"
-    path.write_bytes(path.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 2'))
-    with pytest.raises(GlassGPTError, match=r"in format 2.*upgrade"):
+    path.write_bytes(path.read_bytes().replace(b'format_version\\": 2', b'format_version\\": 3'))
+    with pytest.raises(GlassGPTError, match=r"in format 3.*upgrade"):
         train(resume=True)
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(GlassGPTError, match=r"cannot read .*state.safetensors.*--from"):
+    with pytest.raises(GlassGPTError, match=r"cannot read .*state.safetensors.*from_"):
         train(resume=True)
+
+
+def test_a_run_whose_first_save_failed_starts_again(train, tmp_path, state):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(GlassGPTError, match="No space left"):
+        patch.setattr("glassgpt.training.folder.save_file", full_disk)
+        train()
+    again = shutil.copytree(tmp_path / "run", tmp_path / "again")
+    results = train(resume=True), glassgpt.train(out=again, resume=True, device="cpu")
+    whole = train("whole")
+    for result in results:
+        torch.testing.assert_close(state(result.out), state(whole.out), atol=0, rtol=0)
+
+
+def test_a_piped_corpus_is_never_lost(cli, train, text, tmp_path, small_flags, state):
+    out, corpus = tmp_path / "run", text.read_bytes()
+    assert cli("train", "-", "--out", out, *small_flags, "--heads=3", stdin=corpus).status == 1
+    assert cli("train", "-", "--out", out, *small_flags, "--pause-at=2", "--resume").status == 0
+    assert "standard input is empty" in cli("train", "-", "--out", out, *small_flags, "--overwrite").err
+    assert "has 3 tokens" in cli("train", "-", "--out", out, "--resume", stdin=b"the").err
+    assert cli("train", "-", "--out", out, "--resume", "--pause-at=4").status == 0
+    moved = out.rename(tmp_path / "moved")
+    assert cli("train", "--out", moved, "--resume").status == 0
+    torch.testing.assert_close(state(moved), state(train("whole").out), atol=0, rtol=0)
+    assert corpus in contents(moved).values()
+
+
+def test_texts_and_rows_from_python_train_as_their_file_does_and_resume(train, text, tmp_path, state):
+    texts = text.read_text(encoding="utf-8").splitlines()
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in texts))
+    expected = state(train("file", tmp_path / "a.jsonl").out)
+    torch.testing.assert_close(state(train("rows", ({"Text": one} for one in texts)).out), expected, atol=0, rtol=0)
+    out = train("texts", texts, pause_at=3).out
+    torch.testing.assert_close(state(glassgpt.train(out=out, resume=True, device="cpu").out), expected, atol=0, rtol=0)

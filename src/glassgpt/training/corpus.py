@@ -1,58 +1,54 @@
-"""The user's files as a stream of short pieces of text, or of prompts with answers."""
+"""The user's files as a stream of short pieces: parts of documents, prompts with answers, chats, or labelled texts."""
 
 import hashlib
 import os
-import shutil
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from glassgpt.checkpoint.hf_folder import WEIGHTS
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import atomic
-from glassgpt.template import DEFAULT_TEMPLATE, PLAIN_TEMPLATE, apply_template
+from glassgpt.template import DEFAULT_TEMPLATE, PLAIN_TEMPLATE, apply_template, check_messages
 from glassgpt.text.chunks import split_text
-from glassgpt.text.reading import read_chunks
-from glassgpt.text.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, holds_records, read_records
+from glassgpt.text.inputs import TEXT_FIELDS, Reading, Text, read_items
+from glassgpt.text.records import Record, blame
 from glassgpt.tokenizer import Tokenizer
 
-FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", *JSON_SUFFIXES, *TABLE_SUFFIXES)
+CHAT_FIELDS = ("messages", "conversations", "conversation")
+ANSWER_FIELDS = ("output", "completion", "response")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+MOST_LABELS = 1000
 
 
 class Piece(NamedTuple):
     where: str  # for messages
-    text: str  # part of a document, or an example's answer
+    text: str = ""  # part of a document, an answer, or a text with a label
     opens: bool = True  # whether a new document starts here
     prompt: str | None = None
     template: dict[str, str] | None = None  # what worded the prompt
+    messages: list[dict[str, str]] | None = None
+    label: str | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.label is not None:
+            return "labels"
+        return "text" if self.prompt is None and self.messages is None else "answers"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Corpus:
     files: list[Path]
-    encoding: str
+    reading: Reading = field(default_factory=Reading)
+    label: str | None = None  # the field that holds each text's label
+    chats: bool = False  # whether instructions become conversations, for a model with a chat template of its own
 
-    @classmethod
-    def find(cls, paths: Iterable[str], encoding: str, out: Path, note: Callable[[str], None]) -> "Corpus":
-        files = []
-        for path in map(Path, paths):
-            if path.is_dir():
-                found = list(_walk(path, out))
-                wanted = [file for file in found if file.suffix.lower() in FOLDER_SUFFIXES and file.is_file()]
-                if not wanted:
-                    raise GlassGPTError(f"{path} has no {', '.join(FOLDER_SUFFIXES)} file; name the files themselves")
-                if len(wanted) < len(found):
-                    note(f"files in {str(path)!r} left out for their suffix: {len(found) - len(wanted):,}")
-                files += wanted
-            elif path.is_file():
-                files.append(path)
-            elif path.exists():
-                raise GlassGPTError(f"{path} is not a regular file; for a pipe, give - and use standard input")
-            else:
-                raise GlassGPTError(f"there is no file or folder {path}; check the path")
-        return cls(files, encoding)
+    def __post_init__(self) -> None:
+        self._unused: Counter[str] = Counter()
+        self._empty: list[Any] = [0, None]  # how many rows have nothing to learn, and where the first is
 
     @property
     def size(self) -> int:
@@ -60,68 +56,128 @@ class Corpus:
 
     def digest(self) -> str:
         """Changes with the contents, even if sizes and dates do not."""
-        digest = hashlib.sha256(self.encoding.encode())
+        digest = hashlib.sha256(ascii((self.reading, self.label, self.chats)).encode())
         for path in self.files:
             with path.open("rb") as file:
-                digest.update(os.fsencode(path.suffix) + hashlib.file_digest(file, "sha256").digest())
+                digest.update(os.fsencode("".join(path.suffixes)) + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def pieces(self, tokenizer: Tokenizer) -> Iterator[Piece]:
         """Documents are cut where that changes none of this tokenizer's ids."""
+        self.__post_init__()
+        named = [name for name in (self.label, self.reading.field) if name is not None]
         for path in self.files:
-            if holds_records(path):
-                for record in read_records(path, self.encoding, ("instruction", "prompt", "text")):
-                    yield from _from_record(record, tokenizer)
-            else:
-                yield from _from_document(str(path), read_chunks(path, self.encoding), tokenizer)
+            columns = named or [*TEXT_FIELDS, *CHAT_FIELDS, "instruction", "prompt"]
+            for item in read_items(path, self.reading, columns, needs_rows=bool(named)):
+                if isinstance(item, Text):
+                    yield from _document(item.where, item.chunks, tokenizer)
+                elif (piece := self._row(item)).kind == "text" and piece.text:
+                    yield from _document(piece.where, [piece.text], tokenizer)
+                elif piece.text.strip() or any(m["role"] == "assistant" and m["content"] for m in piece.messages or ()):
+                    yield piece
+                else:
+                    self._empty = [self._empty[0] + 1, self._empty[1] or item.where]
+
+    def notes(self) -> list[str]:
+        """What the last pass over the pieces left unused."""
+        notes = []
+        if self._unused:
+            names = ", ".join(reprlib.repr(name) for name, _ in self._unused.most_common(12))
+            hint = "; to learn labels, name their field with `label`" if self.label is None else ""
+            notes.append(f"fields that are not trained on: {names}{hint}")
+        if self._empty[0]:
+            notes.append("rows skipped for an empty text or answer: {:,}, the first at {}".format(*self._empty))
+        return notes
+
+    def labels(self, tokenizer: Tokenizer) -> tuple[str, ...]:
+        """The labels that occur, in order, with whole numbers in the order of their values."""
+        found: dict[str, str] = {}
+        for piece in self.pieces(tokenizer):
+            label = str(piece.label)
+            if (other := found.setdefault(label.casefold(), label)) != label:
+                raise GlassGPTError(f"{piece.where}: the labels {other!r} and {label!r} differ only in case; use one")
+            if len(found) > MOST_LABELS:
+                raise GlassGPTError(f"{self.label!r} has over {MOST_LABELS:,} different values; check `label`")
+        if len(found) < 2:
+            raise GlassGPTError(f"a classifier needs two labels or more, and {self.label!r} has {len(found)}")
+        numbers = all(re.fullmatch(r"-?\d{1,18}", label) for label in found)
+        return tuple(sorted(found.values(), key=int if numbers else str))
+
+    def _row(self, record: Record) -> Piece:
+        piece, used = self._read(record)
+        self._unused.update(record.unused(*used))
+        return piece
+
+    def _read(self, record: Record) -> tuple[Piece, list[str | None]]:
+        """A row's piece, and the fields that went into it."""
+        name = self.reading.field
+        if self.label is not None:
+            label, others = _label(record, self.label), [key for key in record.fields if key != record.find(self.label)]
+            name = name or (others[0] if len(others) == 1 else record.only(*TEXT_FIELDS))
+            if name is None:
+                raise record.error(f"say which field holds the text with `field`; this row has {record.listing}")
+            return Piece(record.where, _text(record, name), label=label), [name, self.label]
+        if name is None and (chat := record.only(*CHAT_FIELDS)):
+            return _conversation(record, record.array(chat)), [chat, "system"]
+        if name is None and record.find("instruction", "prompt") and record.find(*ANSWER_FIELDS):
+            return self._example(record)
+        if (name := name or record.only(*TEXT_FIELDS)) is None:
+            wanted = "text; or messages; or prompt and completion; or instruction and output"
+            raise record.error(f"a row needs the fields {wanted}; this one has {record.listing}: name one with `field`")
+        return Piece(record.where, _text(record, name)), [name]
+
+    def _example(self, record: Record) -> tuple[Piece, list[str | None]]:
+        instructed = record.find("instruction") is not None
+        asking, answering = "instruction" if instructed else "prompt", str(record.only(*ANSWER_FIELDS))
+        if isinstance(record.value(asking), list):
+            messages = record.array(asking) + record.array(answering)
+            return _conversation(record, messages), [asking, answering, "system"]
+        beside = record.only("input", "context") or "input"
+        # Spaces are part of a bare prompt and its completion, as nothing else stands between them.
+        question, more, answer = (_text(record, name, not instructed) for name in (asking, beside, answering))
+        if instructed and self.chats:
+            asked = {"role": "user", "content": apply_template(PLAIN_TEMPLATE, question, more)}
+            piece = _conversation(record, [asked, {"role": "assistant", "content": answer}])
+            return piece, [asking, beside, answering, "system"]
+        template = DEFAULT_TEMPLATE if instructed else PLAIN_TEMPLATE
+        piece = Piece(record.where, answer, prompt=apply_template(template, question, more), template=template)
+        return piece, [asking, beside, answering]
 
 
-def absolute_paths(paths: Iterable[str], spool: Path) -> tuple[str, ...]:
-    """Paths that a resumed run finds from anywhere. Standard input is read several times, so it goes to `spool`."""
-    paths = tuple(paths)
-    if "-" in paths:
-        with atomic(spool) as path, path.open("wb") as file:
-            shutil.copyfileobj(sys.stdin.buffer, file)
-    return tuple(str((spool if path == "-" else Path(path).expanduser()).absolute()) for path in paths)
+def _document(where: str, chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
+    return (Piece(where, text, opens=not number) for number, text in enumerate(split_text(chunks, tokenizer)))
 
 
-def _walk(folder: Path, out: Path) -> Iterator[Path]:
-    """Files in name order, without hidden ones, saved models and this run's own folder."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(folder, onerror=fail):
-        inner = [Path(parent, name) for name in sorted(folders) if not name.startswith(".")]
-        folders[:] = [p.name for p in inner if p.resolve() != out.resolve() and not (p / WEIGHTS).exists()]
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+def _conversation(record: Record, messages: list[Any]) -> Piece:
+    system = [{"role": "system", "content": text}] if (text := _text(record, "system")) else []
+    with blame(record):
+        turns = check_messages([*system, *map(_message, messages)])
+    return Piece(record.where, messages=[turn | {"content": _new_lines(turn["content"])} for turn in turns])
 
 
-def _from_document(where: str, chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
-    for number, text in enumerate(split_text(chunks, tokenizer)):
-        if "\0" in text:
-            raise GlassGPTError(f"{where} holds NUL characters; if it is text in UTF-16, give --encoding utf-16le")
-        yield Piece(where, text, opens=number == 0)
+def _message(message: Any) -> Any:
+    """A message in OpenAI's spelling, from that or ShareGPT's."""
+    if not isinstance(message, Mapping):
+        return message
+    fields = {{"from": "role", "value": "content"}.get(key.lower(), key.lower()): message[key] for key in message}
+    if isinstance(role := fields.get("role"), str):
+        fields["role"] = SHAREGPT_ROLES.get(role.lower(), role.lower())
+    return fields if len(fields) == len(message) else message
 
 
-def _from_record(record: Record, tokenizer: Tokenizer) -> Iterator[Piece]:
-    where = f"{record.path}, line {record.line}"
-    answer = record.find("output", "completion", "response")
-    if record.find("instruction") and answer:
-        context = record.text(record.find("input", "context") or "input", default="")
-        prompt = apply_template(DEFAULT_TEMPLATE, _text(record, "instruction"), _new_lines(context))
-        yield Piece(where, _text(record, answer), prompt=prompt, template=DEFAULT_TEMPLATE)
-    elif record.find("prompt") and answer:
-        yield Piece(where, _text(record, answer), prompt=_text(record, "prompt"), template=PLAIN_TEMPLATE)
-    elif record.find("text"):
-        yield from _from_document(where, [_text(record, "text")], tokenizer)
-    else:
-        wanted = "text, or prompt and completion, or instruction and output"
-        raise record.error(f"a row needs the fields {wanted}; this one has {record.listing}")
+def _label(record: Record, name: str) -> str:
+    value = record.value(name)
+    if isinstance(value, float) and value.is_integer():  # as pandas writes whole numbers
+        value = int(value)
+    if not isinstance(value, str | int) or not str(value).strip():
+        raise record.error(f"the label {name!r} must be a word or a whole number, not {reprlib.repr(value)}")
+    return str(value).strip()
 
 
-def _text(record: Record, name: str) -> str:
-    return _new_lines(record.text(name))
+def _text(record: Record, name: str, exact: bool = False) -> str:
+    if name not in ("system", "input"):
+        record.value(name)  # a field that is missing is a mistake, where a null is an empty text
+    return _new_lines((record.text if exact else record.trimmed)(name, ""))
 
 
 def _new_lines(text: str) -> str:

@@ -3,33 +3,45 @@
 import math
 
 import torch
+from torch import Tensor, nn
 
+from glassgpt.config import POSITION_TABLE, TOKEN_TABLE, in_block
 from glassgpt.nn import GPTModel
+from glassgpt.rotary import rotary_frequencies
 
 EMBEDDING_STD = 0.1
 LOOK_BACK = (1, 2, 3, 0)  # how far the first block's heads look at the start, repeated for more heads
+# For each of a block's matrices, how much of its input's size each part keeps.
+GAINS = {"qkv": (0.3, 0.3, 1), "out_proj": (0,), "widen": (1, 1), "narrow": (0,)}
 
 
 @torch.no_grad()
 def initialise(model: GPTModel) -> None:
     """Every block starts by adding nothing, and every other matrix keeps the size of its input."""
-    model.tok_emb.weight.normal_(std=EMBEDDING_STD)
-    model.pos_emb.weight.normal_(std=EMBEDDING_STD)
-    model.final_norm.scale.fill_(min(1, 128 / model.cfg.emb_dim))  # a wider model's first logits are no larger
-    std = model.cfg.emb_dim**-0.5
-    for block in model.get_submodule("trf_blocks").children():
-        for name, scale in (("attn.W_query", 0.3), ("attn.W_key", 0.3), ("attn.W_value", 1), ("ff.layers.0", 1)):
-            block.get_parameter(f"{name}.weight").normal_(std=scale * std)
-        for name in ("attn.out_proj", "ff.layers.2"):
-            block.get_parameter(f"{name}.weight").zero_()
-    look_at_neighbours(model)
+    cfg = model.cfg
+    for table in model.modules():
+        if isinstance(table, nn.Embedding):
+            table.weight.normal_(std=EMBEDDING_STD)
+    for scale in model.get_submodule(cfg.final_norm.name).parameters():
+        scale.mul_(min(1, 128 / cfg.emb_dim))  # a wider model's first logits are no larger
+    if not cfg.tie_weights:
+        model.get_parameter(cfg.head_weight).zero_()
+    for layer in range(cfg.n_layers):
+        for role, matrix in cfg.matrices.items():
+            for weight, gain in zip(_weights(model, layer, role), GAINS[role], strict=False):
+                weight.normal_(std=gain * matrix.inputs**-0.5)
+    # The first block's heads start on the last few tokens, which from random weights takes hundreds of steps to learn.
+    if cfg.positions == "learned":
+        look_back_by_clocks(model)
+    else:
+        look_back_by_rotation(model)
 
 
-def look_at_neighbours(model: GPTModel) -> None:
-    """Start the first block's heads on the last few tokens, which from random weights takes hundreds of steps to learn.
+def look_back_by_clocks(model: GPTModel) -> None:
+    """Some channels hold each position as angles on clocks of many speeds.
 
-    Some channels hold each position as angles on clocks of many speeds. A key reads its clocks as they are, and a
-    query turns its own back by n ticks, so their product is greatest for the token n places before.
+    A key reads its clocks as they are, and a query turns its own back by n ticks, so their product is greatest for the
+    token n places before.
     """
     cfg = model.cfg
     clocks = min(cfg.head_dim, cfg.emb_dim // 4) // 2
@@ -38,11 +50,10 @@ def look_at_neighbours(model: GPTModel) -> None:
     channels = 2 * clocks
     speeds = torch.logspace(math.log10(2), math.log10(math.pi / cfg.context_length), clocks)
     angles = torch.arange(cfg.context_length)[:, None] * speeds  # [T, clocks]
-    model.pos_emb.weight.zero_()[:, :channels] = 2 * EMBEDDING_STD * torch.cat([angles.cos(), angles.sin()], dim=1)
-    model.tok_emb.weight[:, :channels] = 0
-    query, key, value = (
-        model.get_parameter(f"trf_blocks.0.attn.W_{name}.weight") for name in ("query", "key", "value")
-    )
+    hands = torch.cat([angles.cos(), angles.sin()], dim=1)
+    model.get_parameter(POSITION_TABLE).zero_()[:, :channels] = 2 * EMBEDDING_STD * hands
+    model.get_parameter(TOKEN_TABLE)[:, :channels] = 0
+    query, key, value = _weights(model, 0, "qkv")
     value[:, :channels] = 0
     for head in range(cfg.n_heads):
         turn = speeds * LOOK_BACK[head % len(LOOK_BACK)]
@@ -50,3 +61,23 @@ def look_at_neighbours(model: GPTModel) -> None:
         rows = slice(head * cfg.head_dim, head * cfg.head_dim + channels)
         query[rows, :channels] += torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
         key[rows, :channels] += torch.eye(channels)
+
+
+def look_back_by_rotation(model: GPTModel) -> None:
+    """Rotary positions are such clocks already, and only need hands: a channel that is the same in all tokens."""
+    cfg = model.cfg
+    speeds = torch.from_numpy(rotary_frequencies(cfg))
+    lengths = 1.5 * speeds**0.25  # fast clocks tell neighbours apart
+    model.get_parameter(TOKEN_TABLE)[:, 0] = EMBEDDING_STD * (cfg.emb_dim / 8) ** 0.5
+    after_norm = (cfg.emb_dim / 9) ** 0.5
+    query, key, value = _weights(model, 0, "qkv")
+    value[:, 0] = 0
+    for head in range(cfg.n_heads):
+        rows = slice(head * cfg.head_dim, (head + 1) * cfg.head_dim)
+        for weight, ticks in (query, -LOOK_BACK[head % len(LOOK_BACK)]), (key, 0):
+            hands = torch.cat([lengths * (speeds * ticks).cos(), lengths * (speeds * ticks).sin()])
+            weight[rows, 0] = hands * cfg.head_dim**0.25 / after_norm
+
+
+def _weights(model: GPTModel, layer: int, role: str) -> list[Tensor]:
+    return [model.get_parameter(in_block(layer, f"{part}.weight")) for part in model.cfg.matrices[role].parts]

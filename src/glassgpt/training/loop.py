@@ -7,30 +7,31 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from glassgpt.api import load
 from glassgpt.backend import Ids
-from glassgpt.checkpoint import hf, hf_folder
-from glassgpt.errors import GlassGPTError
-from glassgpt.nn import GPTModel
-from glassgpt.nn.weights import from_checkpoint, to_checkpoint
+from glassgpt.errors import GlassGPTError, spell
+from glassgpt.training import origins
 from glassgpt.training.batches import count_inputs, count_targets
 from glassgpt.training.cpu_memory import KeptMemory
-from glassgpt.training.folder import RunFolder
+from glassgpt.training.folder import Position, RunFolder, State
+from glassgpt.training.learner import Learner
 from glassgpt.training.plan import flops_per_token
 from glassgpt.training.report import FolderReport, Report
-from glassgpt.training.settings import TrainSettings
-from glassgpt.training.start import Start, check_folder, split, start
-from glassgpt.training.trainer import Trainer
+from glassgpt.training.result import TrainResult
+from glassgpt.training.samples import write_sample
+from glassgpt.training.settings import IN_MEMORY, TrainSettings
+from glassgpt.training.start import Start, check_folder, datasets, start
+from glassgpt.training.trainer import Measure, Trainer
 from glassgpt.training.world import World
 
 EVALUATIONS = 10  # over a run, and one more for each epoch and each ten minutes
 SAVE_SECONDS = 30
+ENOUGH_HELD_OUT = 2**15  # tokens, for a loss that is right to about 0.01
 OVERHEAD = 0.03  # the share of the time that evaluating may take from a run against the clock, and saving from any
 # Dense bfloat16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_FLOPS = {
@@ -41,76 +42,80 @@ PEAK_FLOPS = {
     "H200": 989e12,
     "A100": 312e12,
 }
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    out: Path  # a model folder with the best weights
-    loss: float  # theirs on held-out data, in nats per token
-    held_out_tokens: int  # how many tokens that loss covers
-    steps: int
-    tokens: int
-    seconds: float  # from the first step to the last, with the evaluations and saves in between
-    finished: bool  # False if the run was paused
+OUT_OF_MEMORY = ("can't allocate memory", "not enough memory")  # how PyTorch says it on a CPU
 
 
 def run(settings: TrainSettings) -> TrainResult:
     folder = RunFolder(settings.out)
     with World.join(settings.device, settings.threads) as world, ExitStack() as stack:
-        report = FolderReport(folder.path, settings.quiet) if world.leads else Report()
-
-        def begin() -> Start:
-            check_folder(settings, folder)  # before the lock, which leaves a file behind
-            stack.enter_context(folder.claimed())
-            check_folder(settings, folder)
-            return start(settings, folder, world, report)
-
+        report = FolderReport(folder.path, bool(settings.quiet)) if world.leads else Report()
         try:
-            loop = Loop(world.lead(begin), folder, world, report)
+            begun, learner = _begin(settings, folder, world, report, stack)
+            loop = Loop(begun, stack.enter_context(Trainer.of(learner, begun.plan, world)), folder, report)
             if isinstance(report, FolderReport):
                 stack.enter_context(report.opened(loop.position.step, bool(loop.settings.tensorboard)))
             with deferred_signals() as signals, loop.memory:
                 result = loop.run(signals)
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            if not (isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)):
                 raise
-            raise GlassGPTError("out of memory; lower --micro-batch, --context or the model's size") from None
+            raise GlassGPTError("out of memory; lower `micro_batch`, `context` or the model's size") from None
     if signals:
         signal.raise_signal(signals[0])  # with everything saved and closed, it now has its usual effect
     return result
 
 
+def _begin(
+    settings: TrainSettings, folder: RunFolder, world: World, report: Report, stack: ExitStack
+) -> tuple[Start, Learner]:
+    """The first process prepares the run and keeps its model. Any others read theirs from what it saved."""
+    learners = []
+
+    def prepare() -> Start:
+        check_folder(settings, folder)  # before the lock, which leaves a file behind
+        stack.enter_context(folder.claimed())
+        check_folder(settings, folder)
+        begun, learner = start(settings, folder, world, report)
+        learners.append(learner)
+        return begun
+
+    begun = world.lead(prepare)
+    if not learners:
+        state = folder.read_state()
+        learners.append(
+            origins.of_run(state, folder, replace(begun.settings, model=settings.model)).learner(state.about)
+        )
+    return begun, learners[0]
+
+
 class Loop:
-    def __init__(self, begun: Start, folder: RunFolder, world: World, report: Report) -> None:
-        self.settings, self.plan, self.resumed = begun.settings, begun.plan, begun.resumed
-        self.folder, self.world, self.report = folder, world, report
-        self.data, self.held_out = split(begun.token_files, self.plan.context)
+    def __init__(self, begun: Start, trainer: Trainer, folder: RunFolder, report: Report) -> None:
+        self.settings, self.plan, self.begun = begun.settings, begun.plan, begun
+        self.trainer, self.learner, self.world = trainer, trainer.learner, trainer.world
+        self.folder, self.report = folder, report
+        self.data, self.held_out = datasets(begun.token_files[0].open(), begun.parts, self.plan.context)
         self.probe = self.held_out.sample(self.plan.probe_tokens)
 
-        self.state = folder.read_state()
-        self.state.settings, self.position = self.settings.to_json(), self.state.position
-        latest = self.state.latest
-        self.model = from_checkpoint(
-            replace(latest, config=replace(latest.config, drop_rate=self.plan.dropout)), GPTModel
-        )
-        self.state.latest = replace(latest, tensors={})  # lets go of the file, which is about to be replaced
-        self.trainer = Trainer(self.model, self.plan, world)
-        self.trainer.restore(folder.read_learned())
+        self.position = folder.read_state().position if begun.resumed else Position()
+        self.state = State(self.settings.to_json(), self.learner.about, begun.parts.held_out, self.position)
+        if begun.resumed:
+            trainer.load_state_dict(folder.read_tensors("learned"))
 
-        self.memory = KeptMemory(wanted=world.device.type == "cpu")
-        self.best_loss = math.inf
+        self.memory = KeptMemory(wanted=self.world.device.type == "cpu")
+        self.best = Measure(math.inf)  # of the weights in the folder
         self.evaluating = 0.0  # seconds spent on it
+        self.evaluated = self.position.tokens  # when it was last done
         self.next_save = self.position.seconds + SAVE_SECONDS
         self.logged = replace(self.position)
-        self.loss_sum, self.loss_count = torch.zeros((), device=world.device), 0
+        self.loss_sum, self.loss_count = torch.zeros((), device=self.world.device), 0
 
     def run(self, signals: list[int]) -> TrainResult:
         position, plan, every = self.position, self.plan, self.settings.eval_every
-        if self.resumed:
+        if self.begun.resumed:
             self.report.note(f"resuming from step {position.step:,}")
-            self.best_loss = self.saved_loss(self.probe)  # measured again, as the held-out data may have changed
+            self.best = self.measure_saved(self.probe)  # again, as a new budget or precision changes the measure
         if not position.step:
-            self.evaluate(self.probe, saved=not self.resumed)
+            self.keep_if_best(self.probe, self.measure(self.probe), saved=not self.begun.resumed)
         origin, mark, stopping = time.perf_counter() - position.seconds, self.mark(), False
 
         with ThreadPoolExecutor(1) as reader:  # cuts the next batch while this one is being learned
@@ -129,9 +134,7 @@ class Loop:
                 shared = self.world.gather([time.perf_counter() - origin, self.evaluating, len(signals)])
                 position.seconds, self.evaluating, signalled = map(max, shared)
                 stopping = signalled > 0 or position.step == self.settings.pause_at or self.spent >= 1
-                by_steps, by_time = plan.shares(position.step, position.seconds)
-                affordable = by_steps > by_time or self.evaluating <= OVERHEAD * position.seconds
-                evaluate = position.step % every == 0 if every else self.mark() != mark and affordable
+                evaluate = position.step % every == 0 if every else self.evaluation_is_due(mark)
                 save = (evaluate and bool(every)) or position.seconds >= self.next_save
 
                 self.report.advance(self.spent)
@@ -140,8 +143,8 @@ class Loop:
                     self.log(rate_share)
                 if evaluate and not stopping:
                     began, mark = time.perf_counter(), self.mark()
-                    self.evaluate(self.probe)
-                    self.evaluating += time.perf_counter() - began
+                    self.keep_if_best(self.probe, self.measure(self.probe))
+                    self.evaluating, self.evaluated = self.evaluating + time.perf_counter() - began, position.tokens
                 if save and not stopping:
                     began = time.perf_counter()
                     self.save()
@@ -159,28 +162,47 @@ class Loop:
         epoch = self.position.step * self.plan.batch_size // self.data.count
         return int(self.spent * EVALUATIONS), epoch, int(self.position.seconds / 600)
 
+    def evaluation_is_due(self, last: tuple[int, int, int]) -> bool:
+        """Only a run against the clock asks the clock what it can afford, so that any other can be repeated."""
+        position, now = self.position, self.mark()
+        by_steps, by_time = self.plan.shares(position.step, position.seconds)
+        if by_steps <= by_time:
+            return now != last and self.evaluating <= OVERHEAD * position.seconds
+        return now[1:] != last[1:] or (now != last and position.tokens - self.evaluated >= self.plan.probe_gap)
+
     def finish(self) -> TrainResult:
         self.save()
         position, finished, rows = self.position, self.spent >= 1, self.probe
         if finished:
-            # All the held-out data, unless that would take over a third as long as the training did.
-            rows = self.held_out.sample(max(self.plan.probe_tokens, position.tokens))
-        if self.evaluate(rows) > self.best_loss:
-            self.report.note(f"earlier weights did better on the held-out data ({self.best_loss:.4f}), and are kept")
+            # All the held-out data, unless there is much, and it would take over a twelfth as long as the training did.
+            tokens = max(self.plan.probe_tokens, min(position.tokens, ENOUGH_HELD_OUT), position.tokens // 4)
+            rows = self.held_out.sample(self.held_out.inputs if self.learner.about.config.labels else tokens)
+        if len(rows) > len(self.probe):
+            # Losses compare only on the same rows. If the last weights lead on the probe, that settles it.
+            leads = self.measure(self.probe).loss < self.best.loss
+            self.best = Measure(math.inf) if leads else self.measure_saved(rows)
+        last = self.measure(rows)
+        self.keep_if_best(rows, last)
+        if last.loss > self.best.loss:
+            self.report.note(f"earlier weights did better on the held-out data ({self.best.loss:.4f}), and are kept")
         if finished:
             self.show()
         else:
-            self.report.note(f"saved at step {position.step:,}; go on with --resume")
+            self.report.note(spell(f"saved at step {position.step:,}; go on with `resume=True`"))
+        self.world.lead(lambda: self.folder.drop_tokens_but(self.begun.token_files))
+        if self.learner.borrowed and (weights := self.learner.read(self.folder.path)):
+            self.learner.load(weights)  # so that the caller's module is the one that the result describes
         spent = position.step, position.tokens, position.seconds
-        return TrainResult(self.folder.path, self.best_loss, count_targets(rows), *spent, finished)
+        labelled = self.best.accuracy, self.best.table(self.learner.about.config.labels)
+        return TrainResult(self.folder.path, self.best.loss, count_targets(rows), *spent, finished, *labelled)
 
     def log(self, rate_share: float) -> None:
         """Reading the loss makes a GPU wait, so it is done here and not at every step."""
         loss = self.checked(sum(self.world.gather([self.loss_sum.item()])[0]) / self.loss_count)
         speed = (self.position.tokens - self.logged.tokens) / (self.position.seconds - self.logged.seconds)
-        flops = speed * flops_per_token(self.model.cfg, round(self.data.mean_length))
+        flops = speed * flops_per_token(self.learner.about.config, round(self.data.mean_length))
         row = {"loss": loss, "learning_rate": self.plan.learning_rate * rate_share, "tokens_per_second": speed}
-        if self.world.device.type == "cuda" and not self.plan.lora_rank:  # LoRA skips a third of the work
+        if self.world.device.type == "cuda" and self.learner.stock and not self.plan.lora_rank:  # the FLOPs are known
             card = torch.cuda.get_device_name(self.world.device)
             if peak := next((peak for name, peak in PEAK_FLOPS.items() if name in card), None):
                 row["mfu"] = flops / (peak * self.world.size)
@@ -188,51 +210,44 @@ class Loop:
         self.logged, self.loss_count = replace(self.position), 0
         self.loss_sum.zero_()
 
-    def evaluate(self, rows: Ids, saved: bool = False) -> float:
-        """Measure the held-out loss, and keep the weights if they are the best so far or are `saved` already."""
-        loss = self.checked(self.trainer.evaluate(self.held_out, rows))
-        if count_targets(rows) != count_targets(self.probe) and not saved:
-            self.best_loss = self.saved_loss(rows)  # losses compare only on the same rows
-        best = saved or loss < self.best_loss
+    def measure(self, rows: Ids) -> Measure:
+        measure = self.trainer.evaluate(self.held_out, rows)
+        self.checked(measure.loss)
+        return measure
+
+    def measure_saved(self, rows: Ids) -> Measure:
+        weights = self.learner.read(self.folder.path)
+        return Measure(math.inf) if weights is None else self.trainer.evaluate(self.held_out, rows, weights)
+
+    def keep_if_best(self, rows: Ids, measure: Measure, saved: bool = False) -> None:
+        """Write the weights if they are the best so far, unless they are `saved` already."""
+        best = saved or measure.loss < self.best.loss
         if best:
-            self.best_loss = loss
+            self.best = measure
         if best and not saved:
-            self.world.lead(self.write_model)
-        self.record(held_out_loss=loss, held_out_tokens=count_targets(rows), best=best)
-        return loss
+            self.world.lead(lambda: self.learner.write(self.folder.path, self.trainer.adapters, self.base))
+        accuracy = {} if measure.accuracy is None else {"accuracy": measure.accuracy}
+        self.record(held_out_loss=measure.loss, held_out_tokens=count_targets(rows), best=best, **accuracy)
 
-    def saved_loss(self, rows: Ids) -> float:
-        if not (hf_folder.current(self.folder.path) / hf_folder.WEIGHTS).exists():
-            return math.inf
-        return self.trainer.evaluate(self.held_out, rows, from_checkpoint(hf.read(self.folder.path), GPTModel))
-
-    def write_model(self) -> None:
-        latest = self.state.latest
-        with self.trainer.objective.adapters.merged():
-            checkpoint = to_checkpoint(self.model, latest.tokenizer)
-        hf.write(replace(checkpoint, template=latest.template), self.folder.path)
+    @property
+    def base(self) -> str | None:
+        """Where another program finds the model that this run started from."""
+        source = self.settings.from_
+        if source is None or source.endswith(IN_MEMORY):
+            return None
+        return str(path.absolute()) if (path := Path(source).expanduser()).exists() else source
 
     def save(self) -> None:
         self.checked(torch.nn.utils.get_total_norm(self.trainer.parameters.values()).item())
-        self.world.lead(lambda: self.folder.write_state(self.state, self.model, self.trainer.state()))
+        self.world.lead(lambda: self.folder.write_state(self.state, self.learner.tensors(), self.trainer.state_dict()))
 
     def show(self) -> None:
         """A sample of what the model writes now, and the curve so far."""
-        if not self.world.leads:
-            return
-        tokenizer = self.state.latest.tokenizer
-        device = "torch-cpu" if self.world.device.type == "cpu" else str(self.world.device)
-        self.memory.release()  # room for the copies of the model
-        with self.trainer.objective.adapters.merged():
-            lm = load(self.model, device=device, tokenizer=tokenizer)
-        start, first_target, end = self.probe[0]
-        opening = self.held_out.tokens[start : max(first_target, min(start + 8, end - 1))].tolist()
-        prompt = opening if self.settings.prompt is None else tokenizer.encode(self.settings.prompt)
-        text = lm.generate(prompt, 40 if tokenizer.byte_level else 120, seed=self.position.step).text
-        self.record(sample=tokenizer.decode(prompt) + text)
+        if self.world.leads and not self.learner.about.config.labels:
+            prompt = self.settings.prompt
+            opening = self.held_out.opening_of(self.probe[0]) if prompt is None else prompt
+            self.record(sample=write_sample(self.learner, self.world.device, opening, self.position.step))
         self.report.plot()
-        del lm
-        self.memory.release()
 
     def record(self, **values: Any) -> None:
         self.report.record(asdict(self.position) | values)
@@ -241,14 +256,14 @@ class Loop:
         if not math.isfinite(value):
             raise GlassGPTError(
                 f"the loss or a weight became {value} by step {self.position.step:,}, so training stopped; "
-                f"{self.folder.path} keeps the last good checkpoint: --resume it with a lower --learning-rate"
+                f"{self.folder.path} keeps the last good checkpoint: `resume` it with a lower `learning_rate`"
             )
         return value
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that the step can end and be saved. A second Ctrl-C stops at once."""
+    """Collect the signals to stop in a list, so that the step can end and be saved. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def receive(number: int, _: object) -> None:
@@ -258,6 +273,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():  # the only one that gets signals
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+            for number in (number for number in numbers if signal.getsignal(number) != signal.SIG_IGN):
                 undo.callback(signal.signal, number, signal.signal(number, receive))
         yield received

@@ -1,13 +1,11 @@
 """LoRA (Hu et al., 2021): freeze the model, and learn a low-rank change to each matrix in its blocks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-from glassgpt.nn import GPTModel
 
 
 class Adapter(nn.Module):
@@ -17,29 +15,36 @@ class Adapter(nn.Module):
         super().__init__()
         self.down = nn.Parameter(torch.randn(rank, layer.in_features) / layer.in_features**0.5)
         self.up = nn.Parameter(torch.zeros(layer.out_features, rank))  # so the change starts at nothing
-        layer.register_forward_hook(self.add)
 
     def add(self, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return output + F.linear(F.linear(inputs[0], self.down), self.up)
 
 
 class Adapters(nn.ModuleList):
-    """One adapter for each matrix in the blocks; with no rank, none, and the model is not frozen."""
+    """One adapter for each of some named layers; with no rank, none."""
 
-    def __init__(self, model: GPTModel, rank: int | None) -> None:
-        self.layers = [layer for layer in model.trf_blocks.modules() if rank and isinstance(layer, nn.Linear)]
-        super().__init__(Adapter(layer, rank or 0) for layer in self.layers)
-        model.requires_grad_(not rank)
+    def __init__(self, layers: Mapping[str, nn.Linear], rank: int | None) -> None:
+        self.layers = dict(layers) if rank else {}
+        self.by_layer = {name: Adapter(layer, rank or 0) for name, layer in self.layers.items()}
+        super().__init__(self.by_layer.values())
+        self.hooks = ExitStack()
+
+    def attach(self) -> None:
+        for name, adapter in self.by_layer.items():
+            self.hooks.enter_context(self.layers[name].register_forward_hook(adapter.add))
+
+    def detach(self) -> None:
+        self.hooks.close()
 
     @contextmanager
-    def merged(self) -> Iterator[None]:
-        """While the block runs the model's own weights include the changes, ready to be copied."""
-        frozen = [layer.weight.data for layer in self.layers]  # kept, as subtracting again would round
+    def detached(self) -> Iterator[None]:
+        self.detach()
         try:
-            for layer, adapter in zip(self.layers, self, strict=True):
-                assert isinstance(adapter, Adapter)
-                layer.weight.data = torch.addmm(layer.weight.data, adapter.up.data, adapter.down.data)
             yield
         finally:
-            for layer, weight in zip(self.layers, frozen, strict=True):
-                layer.weight.data = weight
+            self.attach()
+
+    def merged(self, name: str, tensor: Tensor) -> Tensor:
+        """One of the model's tensors, with its change if it has one."""
+        adapter = self.by_layer.get(name.removesuffix(".weight"))
+        return torch.addmm(tensor.data, adapter.up.data, adapter.down.data) if adapter else tensor

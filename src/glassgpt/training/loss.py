@@ -44,7 +44,9 @@ class _HeadLoss(torch.autograd.Function):
             d_logits = p.scatter_(1, target, p_target - 1)
             if d_features is not None:
                 d_features[start : start + rows] = d_logits @ matrix
-            if d_weight is not None:
+            if d_weight is not None and matrix is weight:
+                d_weight.addmm_(d_logits.T, x)
+            elif d_weight is not None:
                 d_weight += (d_logits.T @ x)[:size]
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)[:size]
@@ -60,6 +62,9 @@ class _HeadLoss(torch.autograd.Function):
 def _padded_head(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A working copy of the head, with extra rows that hold no probability. The model itself is never padded."""
     size, padding = len(weight), -len(weight) % VOCABULARY_MULTIPLE
+    offsets = weight.new_zeros(size) if bias is None else bias
+    if dtype == weight.dtype and weight.is_cpu:  # which has no use for either change
+        return weight, offsets
     matrix = weight.new_empty(size + padding, weight.shape[1], dtype=dtype)
     # Taking the mean row from every row changes no probability. It brings GPT-2's logits from about -100, where
     # bfloat16 counts in halves, to about 0.
@@ -67,5 +72,4 @@ def _padded_head(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tup
     for block, copy in zip(weight.split(4096), matrix[:size].split(4096), strict=True):  # no float32 copy of it all
         copy.copy_(block - mean)
     matrix[size:] = 0
-    offsets = weight.new_zeros(size) if bias is None else bias
     return matrix, F.pad(offsets, (0, padding), value=-torch.inf).to(dtype)

@@ -10,8 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from glassgpt.checkpoint import saving
-from glassgpt.files import atomic
+from glassgpt.files import atomic, saving
 
 Row = dict[str, Any]
 
@@ -73,8 +72,9 @@ class FolderReport(Report):
             text = f"step {row['step']:,}  loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s{use}"
             self.bar.update(self.task, description=text)
         if "held_out_loss" in row:
-            best = ", the best so far" if row["best"] else ""
-            self.note(f"step {row['step']:,} at {row['seconds']:.0f} s: held-out loss {row['held_out_loss']:.4f}{best}")
+            more = f", accuracy {row['accuracy']:.1%}" if "accuracy" in row else ""
+            more += ", the best so far" if row["best"] else ""
+            self.note(f"step {row['step']:,} at {row['seconds']:.0f} s: held-out loss {row['held_out_loss']:.4f}{more}")
         if "sample" in row:
             self.note(f"sample: {row['sample']!r}")  # repr spells out control characters
         for name, value in row.items() if self.board else ():
@@ -83,12 +83,12 @@ class FolderReport(Report):
     def plot(self) -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes, rows = figure.subplots(), list(self._rows())
+        figure = Figure(figsize=(7, 4))
+        axes, rows = figure.add_axes((0.1, 0.12, 0.87, 0.84)), list(self._rows())  # fitting a layout draws it twice
         for name, label, style in (("loss", "training", "-"), ("held_out_loss", "held out", "o-")):
             points = [row for row in rows if name in row]
             axes.plot([row["step"] for row in points], [row[name] for row in points], style, label=label, markersize=4)
-        axes.set(xlabel="step", ylabel="loss (nats per token)")
+        axes.set(xlabel="step", ylabel="loss (nats)")
         axes.legend(loc="upper right")
         with saving(self.folder / "loss.png") as picture, atomic(picture) as path:
             figure.savefig(path, format="png", dpi=120)

@@ -1,15 +1,19 @@
-"""What a user may ask of a training run: one dataclass for Python, the command line and TOML files."""
+"""What a user may ask of a training run. Each setting is declared once, for Python, flags and TOML files."""
 
 import os
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
+from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 from glassgpt.errors import GlassGPTError, check_choice, check_int, check_number
 from glassgpt.files import PathLike
+from glassgpt.flags import Flag
 from glassgpt.text.reading import read_text
 
 
@@ -35,175 +39,200 @@ SIZES = {
     "355m": Size(24, 16, 1024, 1024),
 }
 
-CHOICES = {"size": tuple(SIZES), "optimizer": ("muon", "adamw"), "precision": ("float32", "bfloat16")}
-WHOLE_NUMBERS = {
-    "vocab_size": (257, 2**20),  # all bytes, and end-of-text
-    "layers": (1, 2**10),
-    "heads": (1, 2**10),
-    "width": (1, 2**14),
-    "context": (1, 2**20),
-    "lora_rank": (1, 2**12),
-    "steps": (1, 10**12),
-    "batch_size": (1, 2**20),
-    "micro_batch": (1, 2**20),
-    "seed": (0, 2**64 - 1),
-    "threads": (1, 2**10),
-    "eval_every": (1, 10**12),
-    "pause_at": (1, 10**12),
-}
-NUMBERS = {
-    "epochs": (1e-9, 1e9),
-    "minutes": (1e-6, 1e9),
-    "learning_rate": (0, 1e6),
-    "momentum": (0, 0.999),
-    "weight_decay": (0, 100),
-    "dropout": (0, 0.95),
-    "clip": (0, 1e9),
-}
-SWITCHES = ("lora", "compile", "tensorboard", "quiet", "resume", "overwrite")
-TEXTS = ("encoding", "device", "prompt")
-BUDGETS = ("steps", "epochs", "minutes")
-# What a resumed run cannot change, and what it does not inherit.
-FIXED = (
-    *Size._fields,
-    "size",
-    "from_",
-    "tokenizer",
-    "vocab_size",
-    "lora",
-    "lora_rank",
-    "optimizer",
-    "batch_size",
-    "seed",
+
+class Between(NamedTuple):
+    low: Any
+    high: Any
+
+
+class OneOf(NamedTuple):
+    choices: tuple[str, ...]
+
+
+class Resuming(Enum):
+    """What becomes of a setting in a resumed run. One with no mark is inherited if it was given, and may change."""
+
+    FIXED = "inherited, even if the plan chose it, and may not change"
+    KEPT = "inherited, even if the plan chose it"
+    BUDGET = "inherited, unless any budget is given again"
+    FORGOTTEN = "not inherited"
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """Texts or rows that were given in place of files."""
+
+    items: Any
+
+
+IN_MEMORY = " in memory"  # ends what a run remembers of an object
+FIXED, KEPT, BUDGET, FORGOTTEN = Resuming
+_data, _model, _budget, _learning, _hardware, _output = (
+    partial(Flag, group=group) for group in ("Data", "Model", "Budget", "Learning", "Hardware", "Output")
 )
-PER_LAUNCH = ("out", "device", "threads", "pause_at", "quiet", "resume", "overwrite")
+Data = tuple[str, ...] | InMemory
+Text = str | None
+Whole = int | None
+Number = float | None
+Switch = bool | None
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """None means "choose for me": see plan.py. docs/training.md describes each setting."""
+    """None means "choose for me": see plan.py."""
 
-    # Data
-    files: tuple[str, ...] = ()
-    val: tuple[str, ...] = ()
-    encoding: str | None = None
-    tokenizer: Any = None  # "char", "bpe", or the name or folder of a model that has one
-    vocab_size: int | None = None
-    # Model
-    from_: Any = None  # anything that `glassgpt.load` takes
-    size: str | None = None
-    layers: int | None = None
-    heads: int | None = None
-    width: int | None = None
-    context: int | None = None
-    lora: bool | None = None
-    lora_rank: int | None = None
-    # Budget: the first of these to run out ends the run
-    steps: int | None = None
-    epochs: float | None = None
-    minutes: float | None = None
-    # Optimisation
-    batch_size: int | None = None
-    optimizer: str | None = None
-    learning_rate: float | None = None
-    momentum: float | None = None
-    weight_decay: float | None = None
-    dropout: float | None = None
-    clip: float | None = None
-    seed: int | None = None
-    # Hardware
-    device: str | None = None
-    precision: str | None = None
-    compile: bool | None = None
-    threads: int | None = None
-    micro_batch: int | None = None
-    # Output
-    out: str = "run"
-    eval_every: int | None = None
-    prompt: str | None = None
-    tensorboard: bool | None = None
-    quiet: bool = False
-    pause_at: int | None = None
-    resume: bool = False
-    overwrite: bool = False
+    files: Annotated[Data, "the command's arguments"] = ()
+    val: Annotated[Data, _data("Held-out data. May be repeated.  [default: a tenth]", list[str] | None)] = ()
+    field: Annotated[Text, _data("The field or column that holds the text.  [default: text]")] = None
+    label: Annotated[Text, _data("Train a classifier, on the labels in this field or column."), FIXED] = None
+    read_as: Annotated[Text, _data("text, json, csv, tsv or parquet; for a table, quoted or unquoted.")] = None
+    encoding: Annotated[Text, _data("The encoding of files that have no byte-order mark.")] = None
+    tokenizer: Annotated[Any, _data("char, bpe, or a model whose tokenizer to use, such as gpt2.", Text), FIXED] = None
+    # The smallest vocabulary is all bytes, and end-of-text.
+    vocab_size: Annotated[Whole, _data("The size of a bpe tokenizer."), Between(257, 2**20), FIXED] = None
+
+    model: Annotated[Any, "a PyTorch module, to train in place", FIXED] = None
+    from_: Annotated[Any, _model("Fine-tune this model: a name, a folder or a file.", Text), FIXED] = None
+    lora: Annotated[Switch, _model("Learn only low-rank changes, merged on saving."), FIXED] = None
+    lora_rank: Annotated[Whole, _model("Their rank.  [default: 16]"), Between(1, 2**12), FIXED] = None
+    family: Annotated[Text, _model("A new model's block: gpt2 or llama."), OneOf(("gpt2", "llama")), FIXED] = None
+    size: Annotated[Text, _model(f"A preset: {', '.join(SIZES)}."), OneOf(tuple(SIZES)), FIXED] = None
+    layers: Annotated[Whole, _model("Transformer blocks."), Between(1, 2**10), FIXED] = None
+    heads: Annotated[Whole, _model("Attention heads."), Between(1, 2**10), FIXED] = None
+    width: Annotated[Whole, _model("The width of the embeddings."), Between(1, 2**14), FIXED] = None
+    context: Annotated[Whole, _model("Tokens in a sequence."), Between(1, 2**20), FIXED] = None
+
+    steps: Annotated[Whole, _budget("Stop after this many updates."), Between(1, 10**12), BUDGET] = None
+    epochs: Annotated[Number, _budget("Stop after this many passes over the data."), Between(1e-9, 1e9), BUDGET] = None
+    minutes: Annotated[Number, _budget("Stop after this long."), Between(1e-6, 1e9), BUDGET] = None
+
+    batch_size: Annotated[Whole, _learning("Sequences in an update, in all processes."), Between(1, 2**20), FIXED] = (
+        None
+    )
+    optimizer: Annotated[Text, _learning("muon or adamw."), OneOf(("muon", "adamw")), FIXED] = None
+    learning_rate: Annotated[Number, _learning("The peak learning rate."), Between(0, 1e6), KEPT] = None
+    momentum: Annotated[Number, _learning("Muon's momentum, and AdamW's first beta."), Between(0, 0.999), KEPT] = None
+    weight_decay: Annotated[Number, _learning("On the blocks' matrices."), Between(0, 100), KEPT] = None
+    dropout: Annotated[Number, _learning("The share of activations to drop."), Between(0, 0.95), KEPT] = None
+    clip: Annotated[Number, _learning("The largest gradient norm; 0 is off."), Between(0, 1e9), KEPT] = None
+    seed: Annotated[Whole, _learning("For first weights, data order and dropout."), Between(0, 2**64 - 1), FIXED] = None
+
+    device: Annotated[Text, _hardware("auto, cpu, cuda or cuda:N."), FORGOTTEN] = None
+    precision: Annotated[Text, _hardware("float32 or bfloat16 products."), OneOf(("float32", "bfloat16"))] = None
+    compile: Annotated[Switch, _hardware("Use torch.compile.", names=("--compile/--no-compile",))] = None
+    threads: Annotated[Whole, _hardware("CPU threads.  [default: all cores]"), Between(1, 2**10), FORGOTTEN] = None
+    micro_batch: Annotated[Whole, _hardware("Sequences in a pass. Fewer need less memory."), Between(1, 2**20)] = None
+
+    out: Annotated[Any, _output("The model's folder.  [default: run]", Text, names=("--out", "-o")), FORGOTTEN] = None
+    eval_every: Annotated[Whole, _output("Evaluate, save and sample every this many steps."), Between(1, 10**12)] = None
+    prompt: Annotated[Text, _output("The start of each sample.")] = None
+    tensorboard: Annotated[Switch, _output("Also log to OUT/tensorboard.")] = None
+    quiet: Annotated[Switch, _output("Show no progress."), FORGOTTEN] = None
+    pause_at: Annotated[Whole, _output("Save and stop at this step."), Between(1, 10**12), FORGOTTEN] = None
+    resume: Annotated[Switch, _output("Go on with the run in --out."), FORGOTTEN] = None
+    overwrite: Annotated[Switch, _output("Replace the run in --out."), FORGOTTEN] = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None or name in ("out", "files", "val"):
-                object.__setattr__(self, name, _checked(name, value))
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, _checked(setting.name, getattr(self, setting.name), setting.type))
         if self.resume and self.overwrite:
-            raise GlassGPTError("--resume continues a run and --overwrite replaces it; give one of them")
+            raise GlassGPTError("`resume` continues a run and `overwrite` replaces it; give one of them")
         if self.vocab_size and (self.from_ is not None or self.tokenizer not in (None, "bpe")):
-            raise GlassGPTError("--vocab-size is the size of a new bpe tokenizer; leave it out")
+            raise GlassGPTError("`vocab_size` is the size of a new bpe tokenizer; leave it out")
         if self.lora_rank and self.lora is False:
-            raise GlassGPTError("--lora-rank needs --lora")
+            raise GlassGPTError("`lora_rank` needs `lora`")
         if self.from_ is not None and self.tokenizer in ("char", "bpe"):
-            raise GlassGPTError(
-                f"the weights of --from belong to their own tokenizer; leave out --tokenizer {self.tokenizer}"
-            )
-        if self.from_ is not None and (self.size or self.layers or self.width):
-            raise GlassGPTError("--from sets the model's size; leave out --size, --layers and --width")
+            raise GlassGPTError("the weights of `from_` belong to their own tokenizer; leave out `tokenizer`")
+        shape = "family", "size", "layers", "width"
+        for source, settled in (("from_", shape), ("model", (*shape, "heads", "from_", "label"))):
+            given = [name for name in settled if getattr(self, name) is not None]
+            if given and getattr(self, source) is not None:
+                raise GlassGPTError(f"`{source}` sets the model's shape; leave out `{given[0]}`")
+        if self.label is not None and self.prompt is not None:
+            raise GlassGPTError("a classifier writes no samples; leave out `prompt`")
 
     @classmethod
     def of(cls, options: Mapping[str, Any], config: PathLike | None = None) -> "TrainSettings":
         """Settings from a TOML file, if one is named, overridden by those options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
         merged = (_read_toml(config) if config else {}) | given
-        names = [field.name for field in fields(cls)]
+        names = [setting.name for setting in fields(cls)]
         for name in (*merged, *options):
             if name not in names:
                 guess = get_close_matches(name, names, 1)
-                cure = f"did you mean {guess[0]}?" if guess else "see glassgpt train --help"
+                cure = f"did you mean {guess[0]}?" if guess else "docs/training.md lists them"
                 raise GlassGPTError(f"unknown training setting {name!r}; {cure}")
         return cls(**merged)
 
     def to_json(self) -> dict[str, Any]:
         """What a run remembers of its settings."""
         return {
-            name: value if isinstance(value, str | int | float | tuple) else f"a {type(value).__name__} in memory"
+            name: value if isinstance(value, str | int | float | tuple) else f"a {type(value).__name__}{IN_MEMORY}"
             for name, value in vars(self).items()
-            if value is not None and name not in PER_LAUNCH
+            if value is not None and name not in marked(FORGOTTEN)
         }
 
     def resuming(self, remembered: Mapping[str, Any]) -> "TrainSettings":
         """The settings of an earlier run, with those changes that it allows."""
         saved = TrainSettings.of(remembered)
         changes = {name: value for name, value in self.to_json().items() if value != ()}
-        for name in changes.keys() & FIXED:
-            if changes[name] != getattr(saved, name):
-                before = f"no {flag(name)}" if getattr(saved, name) is None else f"{flag(name)} {getattr(saved, name)}"
-                raise GlassGPTError(f"the run in {self.out} has {before}, which --resume cannot change; leave it out")
-        if changes.keys() & BUDGETS:
-            changes = dict.fromkeys(BUDGETS) | changes
-        return replace(saved, **changes, **{name: getattr(self, name) for name in PER_LAUNCH})
+        for name in marked(FIXED):
+            if name in changes and changes[name] != (value := getattr(saved, name)):
+                before = f"no `{name}`" if value is None else f"`{name}={value!r}`"
+                raise GlassGPTError(f"the run in {self.out} has {before}, which `resume` cannot change; leave it out")
+        changes = {name: getattr(self, name) for name in (*changes, *marked(FORGOTTEN))}
+        if changes.keys() & marked(BUDGET):
+            changes = dict.fromkeys(marked(BUDGET)) | changes
+        return replace(saved, **changes)
 
 
-def flag(name: str) -> str:
-    return "--" + name.rstrip("_").replace("_", "-")
+def marked(*marks: Resuming) -> list[str]:
+    """The names of the settings that have any of these marks."""
+    return [setting.name for setting in fields(TrainSettings) if any(mark in get_args(setting.type) for mark in marks)]
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name in ("files", "val"):
-        several = [value] if isinstance(value, str | os.PathLike) or not hasattr(value, "__iter__") else value
-        return tuple(_path(name, path) for path in several)
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    kind, *marks = get_args(annotation)
+    if value is None:
+        return () if kind == Data else "run" if name == "out" else None
+    if kind == Data:
+        return _paths_or_items(name, value)
     if name == "out" or isinstance(value, os.PathLike):
         value = _path(name, value)
-    if name in WHOLE_NUMBERS:
-        return check_int(flag(name), value, *WHOLE_NUMBERS[name])
-    if name in NUMBERS:
-        return check_number(flag(name), value, *NUMBERS[name])
-    if name in CHOICES:
-        check_choice(flag(name), value, CHOICES[name])
-    if name in SWITCHES and not isinstance(value, bool):
-        raise GlassGPTError(f"{name} must be true or false, not {value!r}")
-    if name in TEXTS and not isinstance(value, str):
-        raise GlassGPTError(f"{name} must be a string, not {value!r}")
+    for mark in marks:
+        if isinstance(mark, Between):
+            return (check_int if kind == Whole else check_number)(name, value, *mark)
+        if isinstance(mark, OneOf):
+            check_choice(name, value, mark.choices)
+    if kind in (Text, Switch) and not isinstance(value, kind):
+        raise GlassGPTError(f"{name} must be {'a string' if kind == Text else 'true or false'}, not {value!r}")
     return value
+
+
+def _paths_or_items(name: str, value: Any) -> Data:
+    if isinstance(value, InMemory):
+        return value
+    if isinstance(value, str | bytes | Mapping | os.PathLike) or not hasattr(value, "__iter__"):
+        return (_path(name, value),)
+    if hasattr(value, "columns"):  # a DataFrame, which yields its columns' names
+        return InMemory(value)
+    items = list(value)
+    if any(isinstance(item, Mapping) for item in items) or _are_texts(items):
+        return InMemory(items)
+    return tuple(_path(name, item) for item in items)
+
+
+def _are_texts(items: list[Any]) -> bool:
+    """A mistyped path must not be learned as a text, so strings are paths unless they clearly are not."""
+    if not all(isinstance(item, str) for item in items) or any(map(os.path.isfile, items)):
+        return False
+    prose = (item for item in items if len(item.split()) > 1 and not os.path.isdir(item))  # noqa: PTH112  # any length
+    return any("\n" in item or not Path(item).suffix[1:].isalnum() for item in prose)
 
 
 def _path(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
-        raise GlassGPTError(f"{name} must be a path, not {value!r}")
+        raise GlassGPTError(f"{name} must be a path, not {reprlib.repr(value)}")
     return os.fspath(value)
 
 
@@ -214,4 +243,7 @@ def _read_toml(path: PathLike) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise GlassGPTError(f"{Path(path)} is not valid TOML: {error}") from None
     names = {key: key.lower().replace("-", "_") for key in table}
-    return {"from_" if name == "from" else name: table[key] for key, name in names.items()}
+    settings = {"from_" if name == "from" else name: table[key] for key, name in names.items()}
+    if len(settings) < len(table):
+        raise GlassGPTError(f"{Path(path)} spells one setting in two ways; keep one")
+    return settings

@@ -1,178 +1,206 @@
-"""Making a tokenizer for a corpus, and turning the corpus into a file of token ids."""
+"""Turning a corpus into files of token ids."""
 
 import hashlib
 import json
-import math
 import os
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import models, pre_tokenizers, trainers
 
-from glassgpt.backend import Ids
-from glassgpt.checkpoint import saving
-from glassgpt.checkpoint.reading import read_tokenizer
-from glassgpt.errors import GlassGPTError
-from glassgpt.files import atomic
+from glassgpt.backend import Ids, Mask
+from glassgpt.errors import GlassGPTError, warn
+from glassgpt.files import atomic, saving
 from glassgpt.progress import progress
-from glassgpt.template import DEFAULT_TEMPLATE
+from glassgpt.template import DEFAULT_TEMPLATE, ChatTemplate
 from glassgpt.text.chunks import PIECE
 from glassgpt.text.reading import read_json_object
-from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
+from glassgpt.tokenizer import Tokenizer
 from glassgpt.training.corpus import Corpus, Piece
-from glassgpt.training.settings import TrainSettings
 
-BPE_SAMPLE = 20_000_000  # bytes of the corpus that merges are learned from
 GROUP = 4 * PIECE * min(os.cpu_count() or 1, 16)  # characters that are tokenised at once, on all cores
 
 
-class Tokens(NamedTuple):
+@dataclass(frozen=True)
+class Tokens:
+    kind: str  # "text", "answers" or "labels"
     ids: np.ndarray
-    rows: Ids | None  # for examples, [N, 3]: where each starts, where its answer starts, and where it ends
+    rows: Ids  # [N, 3]: where each document or example starts and ends, and the number of its label
+    scored: Mask  # for answers, whether each token is part of one; otherwise empty
+
+    def tail(self, start: int) -> "Tokens":
+        """A text's end, with the documents that lie wholly in it."""
+        rows = self.rows[self.rows[:, 0] >= start] - [start, start, 0]
+        return Tokens(self.kind, np.array(self.ids[start:]), rows, self.scored)
+
+    def part(self, numbers: Ids) -> "Tokens":
+        """Some of the examples."""
+        starts, ends, labels = self.rows[numbers].T
+        edges = np.concatenate([[0], (ends - starts).cumsum()])
+        places = np.arange(edges[-1]) + np.repeat(starts - edges[:-1], ends - starts)
+        scored = self.scored[places] if self.kind == "answers" else self.scored
+        return Tokens(self.kind, self.ids[places], np.stack([edges[:-1], edges[1:], labels], axis=1), scored)
+
+    def same_as(self, other: "Tokens") -> bool:
+        labels = self.kind != "labels" or np.array_equal(self.rows, other.rows)
+        return labels and np.array_equal(self.ids, other.ids) and np.array_equal(self.scored, other.scored)
+
+
+@dataclass
+class TokenFile:
+    stem: Path  # its three arrays, and the facts below, are in files with this name
+    dtype: str
+    notes: list[str]
+    kind: str = "text"
+    count: int = 0
+    rows: int = 0
+    highest: int = 0
+    template: dict[str, str] | None = None  # how prompts were worded
+    chats: bool = False  # whether there were conversations
+
+    def open(self) -> Tokens:
+        def mapped(suffix: str, dtype: str, count: int) -> np.ndarray:
+            if not count:  # an empty file cannot be mapped
+                return np.zeros(0, dtype)
+            return np.asarray(np.memmap(self.stem.with_suffix(suffix), dtype, "r", shape=count))
+
+        ids, rows = mapped(".ids", self.dtype, self.count), mapped(".rows", "<i8", 3 * self.rows).reshape(-1, 3)
+        return Tokens(self.kind, ids, rows, mapped(".scored", "?", self.count * (self.kind == "answers")))
+
+
+class Encoded(NamedTuple):
+    piece: Piece
+    ids: list[int]
+    scored: list[bool]
 
 
 @dataclass(frozen=True)
-class TokenFile:
-    path: Path  # of the ids; the rows and these facts lie beside it
-    dtype: str
-    count: int
-    examples: int
-    highest: int
-    template: dict[str, str] | None
-    reused: bool = False
+class Encoder:
+    """All that decides a corpus's ids."""
 
-    def open(self) -> Tokens:
-        ids = np.memmap(self.path, self.dtype, "r", shape=self.count) if self.count else np.zeros(0, self.dtype)
-        rows = (
-            np.memmap(self.path.with_suffix(".rows"), "<i8", "r", shape=(self.examples, 3)) if self.examples else None
-        )
-        return Tokens(ids, rows)
+    tokenizer: Tokenizer
+    chat_source: str
+    labels: tuple[str, ...] = ()
 
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.chat_source, self.tokenizer)
 
-def make_tokenizer(settings: TrainSettings, corpora: list[Corpus]) -> Tokenizer:
-    if settings.tokenizer == "char":
-        return _characters(corpora)
-    if settings.tokenizer in (None, "bpe"):
-        return _bpe(corpora[0], settings.vocab_size)
-    if not isinstance(settings.tokenizer, str | Tokenizer):
-        raise GlassGPTError("--tokenizer must be char, bpe, or the name or folder of a model that has one")
-    return settings.tokenizer if isinstance(settings.tokenizer, Tokenizer) else read_tokenizer(settings.tokenizer)
+    @property
+    def key(self) -> str:
+        return ascii((self.tokenizer.inner.to_str(), self.tokenizer.eos_ids[:1], self.chat_source, self.labels))
 
+    def encode(self, pieces: Iterator[Piece]) -> Iterator[Encoded]:
+        """A prompt and its answer are encoded apart, as a prompt will be in use."""
+        for group in _groups(pieces):
+            texts, follows = [], []
+            for piece in group:
+                texts += [piece.prompt or "", piece.text]
+                follows += [False, bool(piece.prompt) or not piece.opens]
+                with _blame(piece):
+                    self.tokenizer.check_text(texts[-2])
+                    self.tokenizer.check_text(texts[-1])
+            found = iter(self.tokenizer.encode_batch(texts, follows))
+            for piece in group:
+                with _blame(piece):
+                    encoded = Encoded(piece, *self._assemble(piece, next(found), next(found)))
+                yield encoded
 
-def _characters(corpora: list[Corpus]) -> Tokenizer:
-    blank = Tokenizer.from_characters([END_OF_TEXT])
-    alphabet, documents, ends = {"\n"}, 0, False
-    for piece in chain.from_iterable(corpus.pieces(blank) for corpus in corpora):
-        text = _whole(piece)
-        alphabet.update(text.replace(END_OF_TEXT, ""))
-        documents += piece.opens
-        ends = ends or piece.prompt is not None or END_OF_TEXT in text
-    # A single text never shows the model an end-of-text, so it gets none.
-    return Tokenizer.from_characters(sorted(alphabet) + [END_OF_TEXT] * (ends or documents > 1))
+    def _assemble(self, piece: Piece, prompt: list[int], text: list[int]) -> tuple[list[int], list[bool]]:
+        tokenizer = self.tokenizer
+        if piece.kind == "answers" and not tokenizer.eos_ids:
+            raise GlassGPTError("this tokenizer has no end-of-text to close an answer with; train on plain text")
+        if piece.messages is not None:
+            return self.chat.encode_turns(piece.messages)
+        if piece.prompt is not None:
+            prompt = tokenizer.begin(prompt) or [tokenizer.start_id]
+            return [*prompt, *text, tokenizer.eos_ids[0]], [False] * len(prompt) + [True] * (len(text) + 1)
+        if piece.label is not None and piece.label not in self.labels:
+            raise GlassGPTError(f"{piece.label!r} is not one of the labels that this run learns")
+        return tokenizer.begin(text) if piece.opens else text, []
 
-
-def _bpe(corpus: Corpus, vocab_size: int | None) -> Tokenizer:
-    blank = Tokenizer.from_bpe(models.BPE({END_OF_TEXT: 0}, []))
-
-    def sample() -> Iterator[str]:
-        for piece in islice(corpus.pieces(blank), 0, None, 1 + corpus.size // BPE_SAMPLE):
-            # Learning merges takes quadratic time in the length of a word.
-            for text in _whole(piece).split(END_OF_TEXT):
-                yield from re.findall(r".{1,256}(?:(?<=\S)(?=\s)|\Z)|.{256}", text, re.DOTALL)
-
-    if vocab_size is None:
-        # Each token needs many sightings to learn its embedding, so a small corpus gets a small vocabulary. Its
-        # size is counted in characters, which do not depend on how the files were saved.
-        characters = sum(map(len, sample())) * (1 + corpus.size // BPE_SAMPLE)
-        vocab_size = min(max(512, 2 ** round(math.log2(characters + 1) / 2)), 32768)
-    inner = Tokenizer.from_bpe(models.BPE()).inner
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=alphabet, show_progress=False
-    )
-    inner.train_from_iterator(sample(), trainer)
-    learned = json.loads(inner.to_str())["model"]
-    vocabulary = learned["vocab"] | {END_OF_TEXT: len(learned["vocab"])}  # last, as in GPT-2
-    return Tokenizer.from_bpe(models.BPE(vocabulary, [tuple(merge) for merge in learned["merges"]]))
+    @property
+    def separator(self) -> int:
+        """What ends a document. A beginning token is part of the next."""
+        tokenizer = self.tokenizer
+        return tokenizer.eos_ids[0] if tokenizer.bos_ids and tokenizer.eos_ids else tokenizer.start_id
 
 
-def _whole(piece: Piece) -> str:
-    text = (piece.prompt or "") + piece.text
-    if re.search("[\ud800-\udfff]", text):
-        raise GlassGPTError(f"{piece.where}: half of a surrogate pair is not valid Unicode; remove it")
-    return text
-
-
-def tokenise(corpus: Corpus, tokenizer: Tokenizer, folder: Path, show: bool) -> TokenFile:
-    """Tokenise a corpus into `folder`, unless that very text is there already under that very tokenizer."""
-    key = hashlib.sha256(f"{corpus.digest()} {tokenizer.eos_ids} {tokenizer.inner.to_str()}".encode()).hexdigest()
-    path = folder / f"{key[:16]}.ids"
+def tokenise(corpus: Corpus, encoder: Encoder, folder: Path, show: bool) -> tuple[TokenFile, bool]:
+    """Tokenise a corpus into `folder`, unless that very text is there already. Also says whether it was."""
+    stem = folder / hashlib.sha256(f"{corpus.digest()} {encoder.key}".encode()).hexdigest()[:16]
+    file = None
     with suppress(OSError, ValueError, TypeError):  # whatever is missing or damaged is made again
-        found = TokenFile(path, **read_json_object(path.with_suffix(".json")), reused=True)
-        if path.stat().st_size == found.open().ids.nbytes:  # opening checks that neither file is short
-            return found
+        found = TokenFile(stem, **read_json_object(stem.with_suffix(".json")))
+        found.open()  # which checks that no file is short
+        file = found
+    reused = file is not None
+    with saving(stem):
+        file = file or _write(corpus, encoder, stem, show)
+    for note in file.notes:
+        warn(note)
+    return file, reused
 
-    dtype = "<u2" if tokenizer.size <= 2**16 else "<u4"
-    count, examples, highest, template, first = 0, 0, 0, None, None
-    with (
-        saving(path),
-        atomic(path) as ids_path,
-        atomic(path.with_suffix(".rows")) as rows_path,
-        ids_path.open("wb") as ids_file,
-        rows_path.open("wb") as rows_file,
-        progress("Tokenising", corpus.size, show) as advance,
-    ):
-        for piece, prompt, text in _encoded(corpus.pieces(tokenizer), tokenizer):
+
+def _write(corpus: Corpus, encoder: Encoder, stem: Path, show: bool) -> TokenFile:
+    file = TokenFile(stem, "<u2" if encoder.tokenizer.size <= 2**16 else "<u4", [])
+    first, row = None, list[int]()
+    with ExitStack() as stack:
+        facts_file, ids_file, rows_file, scored_file = (  # the facts are moved in last
+            stack.enter_context(stack.enter_context(atomic(stem.with_suffix(suffix), keep=False)).open("wb"))
+            for suffix in (".json", ".ids", ".rows", ".scored")
+        )
+        advance = stack.enter_context(progress("Tokenising", corpus.size, show))
+        for piece, ids, scored in encoder.encode(corpus.pieces(encoder.tokenizer)):
             first = first or piece
-            if (piece.prompt is None) != (first.prompt is None):
+            if piece.kind != first.kind:
                 raise GlassGPTError(
                     f"{first.where} and {piece.where} mix plain text with examples; train on each in turn"
                 )
-            if piece.prompt is None:
-                ids = [tokenizer.start_id, *text] if piece.opens and count else text
-            else:
-                if not tokenizer.eos_ids:
-                    raise GlassGPTError(
-                        "this tokenizer has no end-of-text to close an answer with; train on plain text"
-                    )
-                prompt = prompt or [tokenizer.start_id]
-                ids = [*prompt, *text, tokenizer.eos_ids[0]]
-                rows_file.write(np.array([count, count + len(prompt), count + len(ids)], "<i8").data)
-                examples += 1
-                template = template if template == DEFAULT_TEMPLATE else piece.template
-            array = np.array(ids, dtype)
+            parted = piece.kind == "text" and piece.opens and file.count > 0
+            if piece.opens:
+                rows_file.write(np.array(row, "<i8").data)
+                row = [file.count + parted, 0, 0 if piece.label is None else encoder.labels.index(piece.label)]
+            array = np.array([encoder.separator, *ids] if parted else ids, file.dtype)
             ids_file.write(array.data)
-            count, highest = count + len(ids), int(array.max(initial=highest))
-            advance(len(piece.text) + len(piece.prompt or ""))
-    facts = {"dtype": dtype, "count": count, "examples": examples, "highest": highest, "template": template}
-    with saving(path), atomic(path.with_suffix(".json")) as facts_path:
-        facts_path.write_text(json.dumps(facts))
-    return TokenFile(path, dtype, count, examples, highest, template)
+            scored_file.write(bytes(scored))
+            row[1] = file.count = file.count + len(array)
+            file.kind, file.rows, file.highest = (
+                piece.kind,
+                file.rows + piece.opens,
+                int(array.max(initial=file.highest)),
+            )
+            file.template = file.template if file.template == DEFAULT_TEMPLATE else piece.template or file.template
+            file.chats = file.chats or piece.messages is not None
+            advance(_length(piece))
+        rows_file.write(np.array(row, "<i8").data)
+        file.notes = corpus.notes()
+        facts_file.write(json.dumps({name: value for name, value in asdict(file).items() if name != "stem"}).encode())
+    return file
 
 
-def _encoded(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Piece, list[int], list[int]]]:
-    """Each piece with the ids of its prompt and its text. They are encoded apart, as a prompt will be in use."""
-    while True:
-        group, texts, size = [], [], 0
-        for piece in pieces:
-            group.append(piece)
-            for text in (piece.prompt or "", piece.text):
-                try:
-                    tokenizer.check_text(text)
-                except GlassGPTError as error:
-                    raise GlassGPTError(f"{piece.where}: {error}") from None
-                texts.append(text)
-                size += len(text) + 16
-            if size >= GROUP:
-                break
-        if not group:
-            return
-        encodings = iter(tokenizer.inner.encode_batch_fast(texts, add_special_tokens=False))
-        for piece in group:
-            yield piece, next(encodings).ids, next(encodings).ids
+def _groups(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    group, size = [], 0
+    for piece in pieces:
+        group.append(piece)
+        size += _length(piece) + 32
+        if size >= GROUP:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _length(piece: Piece) -> int:
+    return len(piece.text) + len(piece.prompt or "") + sum(len(message["content"]) for message in piece.messages or ())
+
+
+@contextmanager
+def _blame(piece: Piece) -> Iterator[None]:
+    try:
+        yield
+    except GlassGPTError as error:
+        raise GlassGPTError(f"{piece.where}: {error}") from None

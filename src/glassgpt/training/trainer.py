@@ -1,75 +1,93 @@
 """One step of learning, and the held-out loss."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from glassgpt.backend import Ids
-from glassgpt.nn import GPTModel
+from glassgpt.errors import GlassGPTError
 from glassgpt.training.batches import Batch, Dataset, count_targets
-from glassgpt.training.cpu_layers import use_cpu_layers
-from glassgpt.training.lora import Adapters
-from glassgpt.training.loss import head_loss
-from glassgpt.training.muon import Muon
+from glassgpt.training.cpu_layers import stand_ins
+from glassgpt.training.learner import Learner
+from glassgpt.training.objective import Objective
+from glassgpt.training.optimisers import AdamW, Muon, Optimiser
 from glassgpt.training.plan import Plan
 from glassgpt.training.world import World
 
 ADAMW_SHARE = 0.15  # beside Muon, AdamW's learning rate is this share of Muon's
 
 
-class Objective(nn.Module):
-    """A model, and its summed loss on a batch."""
+class Measure(NamedTuple):
+    loss: float
+    confusion: Ids | None = None  # a classifier's counts, by true label and then by the label that it gave
 
-    def __init__(self, model: GPTModel, plan: Plan, device: torch.device, lora_rank: int | None = None) -> None:
-        super().__init__()
-        self.model = model
-        self.adapters = Adapters(model, lora_rank)
-        self.dtype: torch.dtype = getattr(torch, plan.precision)
-        if device.type == "cpu":
-            use_cpu_layers(model)
-        # Evaluation stays uncompiled: it is too brief to repay compiling a second time.
-        self.training_features = torch.compile(model.features) if plan.compile else model.features
-        self.to(device).train()
+    @property
+    def accuracy(self) -> float | None:
+        return None if self.confusion is None else float(self.confusion.trace() / self.confusion.sum())
 
-    def forward(self, batch: Batch) -> Tensor:
-        inputs, scored, targets = batch.to(self.model.tok_emb.weight.device)
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            features = (self.training_features if self.training else self.model.features)(inputs)  # [B, T, D]
-        return head_loss(features.flatten(0, 1).index_select(0, scored), self.model.out_head, targets, self.dtype)
+    def table(self, labels: tuple[str, ...]) -> dict[str, dict[str, int]] | None:
+        if self.confusion is None:
+            return None
+        rows = (dict(zip(labels, row, strict=True)) for row in self.confusion.tolist())
+        return dict(zip(labels, rows, strict=True))
 
 
 class Trainer:
-    def __init__(self, model: GPTModel, plan: Plan, world: World) -> None:
-        self.plan, self.world = plan, world
-        world.seed(plan.seed)
-        self.objective = Objective(model, plan, world.device, plan.lora_rank)
-        self.parameters = {name: p for name, p in self.objective.named_parameters() if p.requires_grad}
-        self.optimizers = self._make_optimizers()
-        self.shared = DistributedDataParallel(self.objective) if world.size > 1 else None
+    @classmethod
+    @contextmanager
+    def of(cls, learner: Learner, plan: Plan, world: World) -> Iterator["Trainer"]:
+        """Set a module up for training. Afterwards nothing but its weights has changed."""
+        module = learner.module
+        with ExitStack() as undo:
+            undo.callback(module.to, next(module.parameters()).device)
+            undo.callback(module.zero_grad)
+            for part in module.modules():
+                undo.callback(setattr, part, "training", part.training)
+                if isinstance(part, nn.Dropout) and plan.dropout is not None:
+                    undo.callback(setattr, part, "p", part.p)
+                    part.p = plan.dropout
+            for parameter in module.parameters() if plan.lora_rank else ():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(False)
+            if learner.about.config.labels:
+                learner.head.requires_grad_()
+            if learner.stock and world.device.type == "cpu":
+                undo.enter_context(stand_ins(module))
+            trainer = cls(learner, plan, world)
+            undo.callback(trainer.adapters.detach)
+            trainer.adapters.attach()
+            yield trainer
 
-    def _make_optimizers(self) -> list[Optimizer]:
+    def __init__(self, learner: Learner, plan: Plan, world: World) -> None:
+        self.learner, self.plan, self.world = learner, plan, world
+        world.seed(plan.seed)
+        self.objective = Objective(learner, plan, world.device).to(world.device).train()
+        self.objective.zero_grad()
+        self.adapters = self.objective.adapters
+        self.parameters = {name: p for name, p in self.objective.named_parameters() if p.requires_grad}
+        if not self.parameters:
+            raise GlassGPTError("`lora` adapts linear layers, and `model` has none but its head")
+        self.optimisers = self._make_optimisers()
+        self.shared = None
+        if world.size > 1:
+            self.shared = DistributedDataParallel(self.objective, find_unused_parameters=not learner.stock)
+
+    def _make_optimisers(self) -> list[Optimiser]:
         """Muon and weight decay are for the blocks' matrices. Embeddings, the head and vectors get plain AdamW."""
         plan = self.plan
-        matrices: list[nn.Parameter] = []
-        others: list[nn.Parameter] = []
-        for name, parameter in self.parameters.items():
-            in_blocks = name.startswith(("model.trf_blocks", "adapters"))
-            (matrices if in_blocks and parameter.ndim == 2 else others).append(parameter)
-        adamw = partial(torch.optim.AdamW, betas=(plan.momentum, 0.95), weight_decay=0, fused=True)
-        if plan.optimizer == "muon":
-            first: Optimizer = Muon(
-                matrices, plan.learning_rate, plan.momentum, plan.weight_decay, self.objective.dtype
-            )
-        else:
-            first = adamw(matrices, plan.learning_rate, weight_decay=plan.weight_decay)
-        rate = plan.learning_rate * (ADAMW_SHARE if plan.optimizer == "muon" else 1)
-        return [first, adamw(others, rate)] if others else [first]
+        inner = {*self.adapters.parameters(), *(layer.weight for layer in self.learner.matrices().values())}
+        matrices = {name: p for name, p in self.parameters.items() if p in inner}
+        others = {name: p for name, p in self.parameters.items() if p not in inner}
+        rates = plan.learning_rate, plan.momentum, plan.weight_decay
+        if plan.optimizer == "adamw":
+            return [AdamW(matrices, *rates), AdamW(others, plan.learning_rate, plan.momentum, 0)]
+        return [Muon(matrices, *rates, self.objective.dtype), AdamW(others, ADAMW_SHARE * rates[0], plan.momentum, 0)]
 
     def prepare(self, data: Dataset, step: int) -> tuple[list[Batch], Ids]:
         """This process's share of a step's rows as batches, and all the rows."""
@@ -77,7 +95,7 @@ class Trainer:
         batches = self._share(data, rows)
         if self.world.device.type == "cuda":
             with torch.cuda.device(self.world.device):  # this runs on a thread of its own, which starts on GPU 0
-                batches = [batch.pin_memory() for batch in batches]
+                batches = [batch.map(Tensor.pin_memory) for batch in batches]
         return batches, rows
 
     def accumulate(self, batches: list[Batch], targets: int) -> Tensor:
@@ -86,6 +104,8 @@ class Trainer:
         for batch in batches:
             with self.shared.no_sync() if self.shared and batch is not batches[-1] else nullcontext():
                 loss = (self.shared or self.objective)(batch)
+                if not loss.requires_grad:
+                    raise GlassGPTError("the logits of `model` carry no gradient, so nothing could be learned")
                 (loss * (self.world.size / targets)).backward()  # the processes' gradients are averaged
             total += loss.detach()
         return total
@@ -99,43 +119,43 @@ class Trainer:
         loss = self.accumulate(batches, targets)
         if self.plan.clip:
             nn.utils.clip_grad_norm_(self.parameters.values(), self.plan.clip, foreach=True)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * rate_share
-            optimizer.step()
-            optimizer.zero_grad()
+        for optimiser in self.optimisers:
+            optimiser.step(rate_share)
+        for parameter in self.parameters.values():
+            parameter.grad = None
         return loss
 
     @torch.no_grad()
-    def evaluate(self, data: Dataset, rows: Ids, model: GPTModel | None = None) -> float:
-        """The mean loss on some rows, of the model in training or of another."""
-        objective = self.objective if model is None else Objective(model, self.plan, self.world.device)
-        objective.eval()
-        batches = self._share(data, rows)
-        total = float(sum(objective(batch).double() for batch in batches))
-        return sum(self.world.gather([total])[0]) / count_targets(rows)
+    def evaluate(self, data: Dataset, rows: Ids, weights: Mapping[str, Tensor] | None = None) -> Measure:
+        """The mean loss on some rows, of the model as it is or with other weights, which have any adapters in them."""
+        if weights is not None:
+            with self.learner.holding(weights), self.adapters.detached():
+                return self.evaluate(data, rows)
+        self.objective.eval()
+        labels, total = len(self.learner.about.config.labels), 0.0
+        counts = np.zeros((labels, labels), np.int64)
+        for batch in self._share(data, rows):
+            if labels:
+                logits = self.objective.logits(batch).cpu()
+                np.add.at(counts, (batch.targets.numpy(), logits.argmax(-1).numpy()), 1)
+            total += float(F.cross_entropy(logits, batch.targets, reduction="sum") if labels else self.objective(batch))
+        total, *sums = map(sum, self.world.gather([total, *counts.flatten().tolist()]))
+        return Measure(total / count_targets(rows), np.array(sums, np.int64).reshape(counts.shape) if labels else None)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """All that has been learned beyond the model's own weights: adapters, and the optimisers' averages."""
-        tensors = {f"adapters.{name}": value for name, value in self.objective.adapters.state_dict().items()}
-        for name, optimizer, parameter in self._optimised():
-            tensors |= {f"{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+        tensors = self.adapters.state_dict(prefix="adapters.")
+        for optimiser in self.optimisers:
+            tensors |= optimiser.state_dict()
         return tensors
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         if not tensors:  # saved before the first step
             return
-        adapters = self.objective.adapters
-        adapters.load_state_dict({name: tensors[f"adapters.{name}"] for name in adapters.state_dict()})
-        for name, optimizer, parameter in self._optimised():
-            found = [key for key in ("momentum", "step", "exp_avg", "exp_avg_sq") if f"{name}/{key}" in tensors]
-            optimizer.state[parameter] = {key: tensors[f"{name}/{key}"].to(parameter.device) for key in found}
+        for optimiser in self.optimisers:
+            optimiser.load_state_dict(tensors)
+        self.adapters.load_state_dict({name: tensors[f"adapters.{name}"] for name in self.adapters.state_dict()})
 
     def _share(self, data: Dataset, rows: Ids) -> list[Batch]:
-        return data.batches(rows[self.world.rank :: self.world.size], self.plan.micro_batch, self.plan.pass_tokens)
-
-    def _optimised(self) -> Iterator[tuple[str, Optimizer, nn.Parameter]]:
-        names = {parameter: name for name, parameter in self.parameters.items()}
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                yield from ((names[parameter], optimizer, parameter) for parameter in group["params"])
+        rows = rows[self.world.rank :: self.world.size]
+        return data.batches(rows, self.plan.micro_batch, self.plan.pass_tokens, pack=self.objective.stock)

@@ -1,18 +1,21 @@
 """The device, and the other processes of a run started by torchrun."""
 
 import os
+import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
 from llvmlite import binding as llvm
 from torch import distributed
 
-from glassgpt.cpu.team import usable_cpus
 from glassgpt.errors import GlassGPTError
+from glassgpt.threads import default_threads
 from glassgpt.torch_backend.runtime import find_device
 
 T = TypeVar("T")
@@ -34,12 +37,12 @@ class World:
             name = f"cuda:{os.environ['LOCAL_RANK']}"
         device = find_device(str(name).removeprefix("torch-"))
         if device.type not in ("cpu", "cuda"):
-            raise GlassGPTError(f"training runs on --device cpu or cuda, not {name}")
+            raise GlassGPTError(f"training runs on `device` cpu or cuda, not {name}")
         on_gpu = device.type == "cuda"
         with ExitStack() as undo:
             undo.enter_context(torch.random.fork_rng(devices=[device] if on_gpu else []))
             undo.enter_context(torch.enable_grad())
-            threads = threads or min(torch.get_num_threads(), usable_cpus())  # PyTorch ignores a container's quota
+            threads = threads or min(torch.get_num_threads(), default_threads())  # PyTorch ignores a container's quota
             if threads != torch.get_num_threads():
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(threads)
@@ -49,7 +52,8 @@ class World:
                 yield cls(device)
                 return
             # The others wait while the first process tokenises, which can take hours.
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(days=1))
+            nccl = on_gpu and distributed.is_nccl_available()  # Windows has none
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=timedelta(days=1))
             undo.callback(distributed.destroy_process_group)
             yield cls(device, distributed.get_rank(), distributed.get_world_size())
 
@@ -63,6 +67,16 @@ class World:
         if self.device.type == "cuda":
             return torch.cuda.is_bf16_supported(including_emulation=False)
         return bool(llvm.get_host_cpu_features().get("avx512bf16"))
+
+    @property
+    def lacking_to_compile(self) -> str | None:
+        """What torch.compile would need on this device and not find."""
+        if self.device.type == "cpu":
+            usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+            return None if shutil.which(os.environ.get("CXX", usual)) else "a C++ compiler"
+        if find_spec("triton") is None or torch.cuda.get_device_capability(self.device) < (7, 0):
+            return "Triton, and a GPU that it supports"
+        return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "a C compiler"
 
     def seed(self, seed: int) -> None:
         """Cheap enough to call at every step, which torch.manual_seed is not."""
