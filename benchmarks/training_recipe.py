@@ -1,5 +1,7 @@
 """The training benchmarks' peer: nanoGPT's recipe as a plain PyTorch loop. Also the loss that judges both sides."""
 
+import argparse
+import json
 import math
 import time
 from pathlib import Path
@@ -82,3 +84,20 @@ def now():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text")
+    for name in ("layers", "heads", "width", "context", "batch", "steps", "seed"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    args = parser.parse_args()
+    vocabulary, ids, held_out = read_characters(args.text)
+    torch.manual_seed(args.seed)
+    model = initialise(StockModel(vocabulary, args.layers, args.heads, args.width, args.context), args.layers)
+    times = [now() for _ in plain_steps(model, ids, args.context, args.batch, args.steps)]
+    print(json.dumps({"step_seconds": times[-1] - times[0], "loss": held_out_loss(model, held_out, args.context)}))
+
+
+if __name__ == "__main__":
+    main()
