@@ -1,30 +1,30 @@
-"""Run glassgpt beside llama.cpp, CTranslate2 and transformers, and print how it stands against its targets.
+"""Run glassgpt beside llama.cpp, CTranslate2, OpenVINO and transformers, and print how it stands against its targets.
 
-    pip install '.[dev]' llama-cpp-python ctranslate2
-    python benchmarks/cpu.py --text wiki.test.raw --results gpt2.json --picture gpt2.png
-    python benchmarks/cpu.py --text wiki.test.raw --rows decode prefill --engines exact llama-f16 --rounds 2
-    python benchmarks/cpu.py --results gpt2.json        # print saved results again
+    pip install '.[dev]' llama-cpp-python ctranslate2 openvino-genai
+    python benchmarks/cpu.py --text wiki.test.raw --prepare        # convert the peers' models, once
+    python benchmarks/cpu.py --text wiki.test.raw --results gpt2.json
+    python benchmarks/cpu.py --text wiki.test.raw --rows decode prefill --engines exact llama-f16
+    python benchmarks/cpu.py --results gpt2.json --picture gpt2.png        # print saved results again
 
-It needs Linux, an otherwise idle machine, and a model with GPT-2's tokenizer and context.
+It needs Linux, an otherwise idle machine, and a model with a context of at least 1,024 tokens. OpenVINO's models are
+made by `optimum-cli`, from optimum-intel, which may be installed in another environment.
 """
 
 import argparse
-import json
 import os
 import sys
 import time
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from harness import machine, report
-from harness.engines import ENGINES
-from harness.rows import ROWS
+from harness import machine, report, results
+from harness.engines import ENGINES, WINDOW
+from harness.rows import ROWS, Decode
+from harness.targets import LEAST_ROUNDS
 
 from glassgpt.errors import GlassGPTError, check_int
-from glassgpt.files import atomic
-from glassgpt.text.reading import read_json_object
 
-ALL_ROWS = ["quality", "memory", *ROWS, "startup", "first-run"]
+ALL_ROWS = [*ROWS, "quality", "memory", "startup", "first-run"]
 
 
 def parse_options():
@@ -34,20 +34,55 @@ def parse_options():
     add("--model", default="gpt2", help="a name or a Hugging Face folder (default: gpt2)")
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), metavar="ENGINE", help=", ".join(ENGINES))
     add("--rows", nargs="+", choices=ALL_ROWS, default=ALL_ROWS, metavar="ROW", help=", ".join(ALL_ROWS))
-    add("--rounds", type=int, default=3, help="turns for each engine; decode and prefill take twice as many")
-    add("--threads", type=int, default=machine.cores(), help="for every engine (default: all cores)")
-    add("--sentences", type=int, default=2000, help="how many to score in a round")
-    add("--windows", type=int, default=2, choices=(1, 2, 3), help="of 1,024 tokens, on which quality is judged")
-    add("--no-heats", action="store_true", help="run even the slowest peers at full length")
+    add("--rounds", type=int, default=LEAST_ROUNDS, help="turns for each engine (default: %(default)s)")
+    add("--threads", type=int, default=machine.cores(), help="for every engine (default: all physical cores)")
+    add("--prepare", action="store_true", help="only convert the model for the peers")
+    add("--heats", type=Path, metavar="FILE", help="race the peers that won the heats of these earlier results")
     add("--avx2", action="store_true", help="hold every engine to AVX2; LLAMA_CPP_LIB_PATH names such a llama.cpp")
-    add("--results", type=Path, help="a JSON file; rows that are measured replace those in it, and the rest stay")
+    add("--results", type=Path, metavar="FILE", help="a new JSON file or, without --text, one to print")
     add("--picture", type=Path, help="draw decode speed against quality in this .png or .svg file")
+    add("--quality", type=Path, metavar="FILE", help="results from which the picture takes the quality row")
     options = parser.parse_args()
     if not (options.text or options.results):
         parser.error("give --text to measure, or --results to print what was saved")
-    for name in ("rounds", "threads", "sentences"):
+    for name in ("rounds", "threads"):
         check_int(f"--{name}", getattr(options, name), 1)
     return options
+
+
+def describe(options, config):
+    from harness.convert import weight_files
+
+    if config.context_length < WINDOW:
+        raise GlassGPTError(f"the benchmark needs a context of {WINDOW:,} tokens, not {config.context_length:,}")
+    engines = [name for name in ENGINES if name in options.engines]
+    return results.begin(options) | {
+        "avx2": options.avx2,
+        "vnni": machine.has_vnni() and not options.avx2,
+        "parameters": config.parameter_count,
+        "file_bytes": sum(path.stat().st_size for path in weight_files(options.model)),
+        "context": config.context_length,
+        "engines": engines,
+        "versions": {ENGINES[name].package: version(ENGINES[name].package) for name in engines},
+        "heats_from": None,
+    }
+
+
+def earlier_heats(path, run):
+    earlier = results.load(path)
+    if different := [
+        key for key in ("model", "cpu", "threads", "avx2", "engines", "versions") if earlier[key] != run[key]
+    ]:
+        raise GlassGPTError(f"the heats of {path} do not apply: it differs in {', '.join(different)}")
+    run["heats_from"] = earlier["heats_from"] or earlier["date"]
+    return {key: row["heat"] for key, row in earlier["rows"].items() if key in ROWS}
+
+
+def stages(rows, context):
+    """Lists of rows that are measured together: those of decoding take turns within each round."""
+    keys = [key for key in ALL_ROWS if key in rows and (key not in ROWS or ROWS[key].context <= context)]
+    together = [key for key in keys if isinstance(ROWS.get(key), Decode)]
+    return [stage for stage in [together, *([key] for key in keys if key not in together)] if stage]
 
 
 def measure(options):
@@ -59,39 +94,28 @@ def measure(options):
 
     os.environ.update(machine.AVX2_ONLY if options.avx2 else {})
     checkpoint = open_checkpoint(options.model)
-    setting = {"model": options.model, "cpu": machine.describe(), "threads": options.threads, "avx2": options.avx2}
-    results = setting | {"parameters": checkpoint.config.parameter_count}
-    results |= {"versions": {}, "rows": {}}
-    if options.results and options.results.exists():
-        results = read_json_object(options.results)
-        if any(results.get(key) != value for key, value in setting.items()):
-            raise GlassGPTError(f"{options.results} is for another model, machine or setting; name a new file")
-
-    with Race(options, Corpus(options.text, checkpoint.tokenizer)) as race:
-        results["versions"] |= {entry.package: version(entry.package) for entry in race.entries.values()}
-        results["texts"] = [Path(text).name for text in options.text]
+    run = describe(options, checkpoint.config)
+    heats = earlier_heats(options.heats, run) if options.heats else {}
+    with Race(options, Corpus(options.text, checkpoint.tokenizer), heats) as race:
         race.prepare()
-        for row in sorted(set(options.rows), key=ALL_ROWS.index):
-            start = time.perf_counter()
-            results["rows"][row] = race.measure(row)
-            if row == "decode":
-                results["rows"][row]["bandwidth"] = machine.bandwidth(options.threads)
-            if options.results:
-                options.results.parent.mkdir(parents=True, exist_ok=True)
-                with atomic(options.results) as temporary:
-                    temporary.write_text(json.dumps(results, indent=1) + "\n")
-            print(f"{row} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
-    return results
+        for keys in [] if options.prepare else stages(options.rows, run["context"]):
+            start, key = time.perf_counter(), keys[0]
+            run["rows"] |= race.speeds(keys) if key in ROWS else {key: getattr(race, key.replace("-", "_"))()}
+            results.save(run, options.results)
+            print(f"{', '.join(keys)} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    return run
 
 
 def main():
     options = parse_options()
-    results = measure(options) if options.text else read_json_object(options.results)
-    print(report.markdown(results))
+    run = measure(options) if options.text else results.load(options.results)
+    if not options.prepare:
+        print(report.markdown(run))
     if options.picture:
-        if not {"quality", "decode"} <= results["rows"].keys():
-            raise GlassGPTError("the picture needs the rows quality and decode")
-        report.draw(results, options.picture)
+        source = results.load(options.quality) if options.quality else run
+        if "quality" not in source["rows"] or "decode" not in run["rows"] or source["model"] != run["model"]:
+            raise GlassGPTError("the picture needs the rows quality and decode, of one model")
+        report.draw(run, source["rows"]["quality"], options.picture)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,12 @@ class Reply(NamedTuple):
     def tokens(self):
         return int(re.findall(rb'"completion_tokens":\s*(\d+)', self.data[-2000:])[-1])
 
+    @property
+    def streamed_json(self):
+        """The text of a streamed completion, parsed."""
+        events = [json.loads(event) for event in re.findall(rb"^data: (\{.*)$", self.body, re.MULTILINE)]
+        return json.loads("".join(choice["text"] for event in events for choice in event["choices"]))
+
 
 def glassgpt_server(model, *options):
     return started([sys.executable, "-m", "glassgpt", "serve", "--model", model, *options])

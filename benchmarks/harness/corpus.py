@@ -3,19 +3,19 @@
 import random
 import re
 from itertools import cycle
+from pathlib import Path
 
 from glassgpt.errors import GlassGPTError
-from glassgpt.text.reading import read_text
 
-MOST_CHARACTERS = 1_500_000  # of each file
-SHORTEST_TEXT = 4096  # tokens
+MOST_CHARACTERS = 400_000  # of each file
+SHORTEST_TEXT = 5000  # tokens
 SENTENCE_WORDS = range(3, 81)
 
 
 class Corpus:
     def __init__(self, paths, tokenizer):
         self.tokenizer = tokenizer
-        texts = [read_text(path)[:MOST_CHARACTERS] for path in paths]
+        texts = [Path(path).read_text("utf-8-sig")[:MOST_CHARACTERS] for path in paths]
         self.ids = [tokenizer.encode(text) for text in texts]
         for path, ids in zip(paths, self.ids, strict=True):
             if len(ids) < SHORTEST_TEXT:
@@ -30,14 +30,18 @@ class Corpus:
     def passage(self, length):
         """Ids from a random place in the next file, which open unlike any passage before."""
         ids = next(self.turns)
-        for start in self.random.sample(range(len(ids) - length), 1000):
+        for start in self.random.sample(range(len(ids) - length), 500):
             if (opening := tuple(ids[start : start + 2])) not in self.openings:
                 self.openings.add(opening)
                 return ids[start : start + length]
         raise GlassGPTError("the text repeats itself too much; give a longer or more varied one")
 
+    def opening(self, length):
+        """The same ids every time."""
+        return self.ids[0][:length]
+
     def sentences(self, count):
         """Sentences of the first file, in no order."""
         if count > len(self.unused_sentences):
-            raise GlassGPTError("the first text has too few sentences; give a longer one, or lower --sentences")
+            raise GlassGPTError("the first text has too few sentences; give a longer one")
         return [self.unused_sentences.pop() for _ in range(count)]

@@ -8,37 +8,38 @@ from pathlib import Path
 
 import numpy as np
 
-CONTEXT, STRIDE = 1024, 512
+from harness.targets import ANY, FAITHFUL, PLAIN
+
+WINDOW = 1024  # tokens that are scored at once
+LONGEST = 4352  # tokens in any sequence
 
 
 @dataclass(frozen=True)
 class Sampling:
     temperature: float
     top_k: int | None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
 
 
 GREEDY, DEFAULT, UNFILTERED = Sampling(0, None), Sampling(0.8, 50), Sampling(1.0, None)
-
-
-def windows(ids):
-    """How a long text is scored: yield the tokens to read, and the targets of the last of them."""
-    done = 0
-    while done < len(ids) - 1:
-        end = min(done + (STRIDE if done else CONTEXT), len(ids) - 1)
-        yield ids[max(0, end - CONTEXT) : end], ids[done + 1 : end + 1]
-        done = end
+TOP_P, PENALTY = Sampling(1.0, None, top_p=0.9), Sampling(0.8, 50, repetition_penalty=1.2)
 
 
 class Engine:
     """Each call adds the time that counts to `seconds`. Generation never stops at end-of-text."""
 
     seconds = 0.0
+    samples_for_free = False  # whether its time leaves sampling out, and so is the same at any setting
 
     @contextmanager
     def clock(self):
         start = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - start
+
+    def warm_up(self, prompt):
+        self.generate([prompt], 2, DEFAULT)
 
     def generate(self, prompts, count, sampling):
         """Return `count` new ids for each of several prompts of one length."""
@@ -55,6 +56,10 @@ class Engine:
     def logits(self, ids):
         raise NotImplementedError
 
+    def top_tokens(self, ids, logits):
+        """What greedy decoding would write after each position."""
+        return logits.argmax(-1)
+
 
 class Glassgpt(Engine):
     def __init__(self, path, precision, threads):
@@ -62,7 +67,13 @@ class Glassgpt(Engine):
 
         self.lm = glassgpt.load(path, precision=precision, device="cpu", threads=threads)
 
-    def generate(self, prompts, count, sampling):
+    def warm_up(self, prompt):
+        self.lm.warm_up()
+        self.generate([prompt], 64, DEFAULT)  # it learns what drafts cost on this machine
+
+    def generate(self, prompts, count, sampling, cold=True):
+        if cold:
+            self.lm.forget()
         settings = {"max_tokens": count, "seed": sum(prompts[0]), "ignore_eos": True, **vars(sampling)}
         with self.clock():
             if len(prompts) == 1:
@@ -73,18 +84,25 @@ class Glassgpt(Engine):
         # The second call finds the prompt in the cache, as a conversation's next turn does. Whatever it must read
         # again counts against it.
         first = self.lm.generate(prompt, max_tokens=1, temperature=0, ignore_eos=True).ids
-        self.generate([[*prompt, *first]], count, sampling)
+        self.generate([[*prompt, *first]], count, sampling, cold=False)
 
     def score(self, ids):
+        self.lm.forget()
         with self.clock():
-            self.lm.score(ids, stride=STRIDE)
+            self.lm.score(ids)
 
     def score_sentences(self, sentences):
+        self.lm.forget()
         with self.clock():
             self.lm.score_batch(sentences)
 
     def logits(self, ids):
         return self.lm.logits(ids)
+
+    def top_tokens(self, ids, logits):
+        """Through `generate`, which looks at a shortlist of the vocabulary where `logits` looks at all of it."""
+        ends = range(1, len(ids) + 1)
+        return [self.lm.generate(ids[:end], 1, temperature=0, ignore_eos=True).ids[0] for end in ends]
 
 
 class Transformers(Engine):
@@ -97,16 +115,19 @@ class Transformers(Engine):
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
         self.torch = torch
-        # The same GELU in one kernel, where the published config spells it out in seven.
-        tuning = {} if precision == "reference" else {"activation_function": "gelu_pytorch_tanh"}
-        dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        self.model = transformers.GPT2LMHeadModel.from_pretrained(path, dtype=dtype, **tuning).eval()
-        self.model.generation_config.eos_token_id = None
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(path, pad_token="<|endoftext|>")
+        config = transformers.AutoConfig.from_pretrained(path)
+        if precision != "float64" and getattr(config, "activation_function", None) == "gelu_new":
+            config.activation_function = "gelu_pytorch_tanh"  # the same GELU in one kernel instead of seven
+        dtype = getattr(torch, precision)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, config=config, dtype=dtype).eval()
+        self.model.generation_config = transformers.GenerationConfig()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+        self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "right"
 
     def generate(self, prompts, count, sampling, **options):
         if sampling.temperature:
             options |= {"do_sample": True, "temperature": sampling.temperature, "top_k": sampling.top_k or 0}
+            options |= {"top_p": sampling.top_p or 1.0, "repetition_penalty": sampling.repetition_penalty or 1.0}
         with self.clock(), self.torch.inference_mode():
             ids = self.torch.tensor(prompts)
             output = self.model.generate(ids, attention_mask=self.torch.ones_like(ids), max_new_tokens=count, **options)
@@ -124,19 +145,22 @@ class Transformers(Engine):
 
     def score(self, ids):
         with self.clock(), self.torch.inference_mode():
-            for tokens, targets in windows(ids):
-                logits = self.model(self.torch.tensor([tokens]), logits_to_keep=len(targets), use_cache=False).logits
-                logits[0].log_softmax(-1)[range(len(targets)), targets]
+            self._score(self.torch.tensor([ids]))
 
     def score_sentences(self, sentences):
-        """One padded batch."""
+        """Sorted by length, so that little is padding."""
         with self.clock(), self.torch.inference_mode():
-            ids = self.tokenizer(sentences, padding=True, return_tensors="pt").input_ids
-            # Padding is on the right, where no real token sees it, so the faster unmasked attention is correct.
-            self.model(ids[:, :-1], use_cache=False).logits.log_softmax(-1).gather(2, ids[:, 1:, None])
+            texts = sorted(self.tokenizer(sentences).input_ids, key=len)
+            for at in range(0, len(texts), 16):
+                self._score(self.tokenizer.pad({"input_ids": texts[at : at + 16]}, return_tensors="pt").input_ids)
+
+    def _score(self, ids):
+        # Any padding is on the right, where no real token sees it, so the faster unmasked attention is correct.
+        self.model(ids[:, :-1], use_cache=False).logits.log_softmax(-1).gather(2, ids[:, 1:, None])
 
     def logits(self, ids):
-        return self.model(self.torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
+        logits = self.model(self.torch.tensor([ids]), use_cache=False).logits[0]
+        return (logits.float() if logits.dtype == self.torch.bfloat16 else logits).numpy()
 
 
 class CTranslate2(Engine):
@@ -152,6 +176,7 @@ class CTranslate2(Engine):
     def generate(self, prompts, count, sampling, **options):
         if sampling.temperature:
             options |= {"sampling_temperature": sampling.temperature, "sampling_topk": sampling.top_k or 0}
+            options |= {"sampling_topp": sampling.top_p or 1, "repetition_penalty": sampling.repetition_penalty or 1}
         tokens = [self.spell(prompt) for prompt in prompts]
         with self.clock():
             results = self.generator.generate_batch(
@@ -166,38 +191,89 @@ class CTranslate2(Engine):
 
     def score(self, ids):
         with self.clock():
-            for tokens, targets in windows(ids):
-                self.generator.score_batch([self.spell([*tokens, targets[-1]])], max_input_length=0)
+            self.generator.score_batch([self.spell(ids)], max_input_length=0)
 
     def logits(self, ids):
         return np.array(self.generator.forward_batch([ids]))[0]
 
 
+class OpenVino(Engine):
+    """GenAI's pipeline generates. It gives no logits, so for scoring the same model is run directly, softmax aside."""
+
+    def __init__(self, path, precision, threads):
+        import openvino
+        import openvino_genai
+
+        self.runtime, self.api, self.path = openvino, openvino_genai, path
+        self.properties = {"INFERENCE_NUM_THREADS": threads}
+        self.pipeline = openvino_genai.LLMPipeline(str(path), "CPU", **self.properties)
+        self.request = None
+
+    def generate(self, prompts, count, sampling):
+        config = self.api.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        if sampling.temperature:
+            config.do_sample, config.temperature = True, sampling.temperature
+            config.top_k, config.top_p = sampling.top_k or config.top_k, sampling.top_p or 1
+            config.repetition_penalty = sampling.repetition_penalty or 1
+        ids = np.array(prompts, np.int64)
+        inputs = self.api.TokenizedInputs(self.runtime.Tensor(ids), self.runtime.Tensor(np.ones_like(ids)))
+        with self.clock():
+            self.result = self.pipeline.generate(inputs, config)
+        return self.result.tokens
+
+    def generate_late(self, prompt, count, sampling):
+        self.generate([prompt], count + 1, sampling)
+        times = self.result.perf_metrics.raw_metrics.m_new_token_times  # in milliseconds
+        self.seconds = (times[-1] - times[-1 - count]) / 1000
+
+    def score(self, ids):
+        self.logits(ids[:-1])
+
+    def logits(self, ids):
+        if self.request is None:
+            model = self.runtime.Core().compile_model(self.path / "openvino_model.xml", "CPU", self.properties)
+            self.request, self.inputs = model.create_infer_request(), [one.any_name for one in model.inputs]
+        tokens = np.array([ids], np.int64)
+        values = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "beam_idx": np.zeros(1, np.int32)}
+        values["position_ids"] = np.arange(len(ids))[None]
+        self.request.reset_state()
+        with self.clock():
+            outputs = self.request.infer({name: values[name] for name in self.inputs}, share_outputs=True)
+        return outputs["logits"][0].copy()
+
+
 class LlamaCpp(Engine):
     """Driven through its C interface. Only llama_decode is timed: sampling and softmax cost it nothing here."""
+
+    samples_for_free = True
+    flash_attention = "ENABLED"
 
     def __init__(self, path, precision, threads):
         import llama_cpp
 
         llama_cpp._logger.set_verbose(False)
         llama_cpp.llama_backend_init()
-        self.api, self.threads, self.contexts = llama_cpp, threads, {}
+        self.api, self.threads, self.contexts, self.held = llama_cpp, threads, {}, []
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {path}")
         self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
-        self.batch = llama_cpp.llama_batch_init(CONTEXT, 0, 1)
+        self.batch = llama_cpp.llama_batch_init(LONGEST, 0, 1)
 
-    def begin(self, sequences, late=False):
-        if (sequences, late) not in self.contexts:
+    def begin(self, sequences, length, keep=0):
+        """Take a context for so many sequences of a length, with only its first `keep` positions filled."""
+        size = max(WINDOW, 256 * sequences) if length <= WINDOW else LONGEST
+        if (sequences, size) not in self.contexts:
             settings = self.api.llama_context_default_params()
-            settings.n_ctx, settings.n_seq_max = max(CONTEXT, 256 * sequences), sequences
+            settings.n_ctx, settings.n_batch, settings.n_seq_max = size, size, sequences
             settings.n_threads = settings.n_threads_batch = self.threads
-            # Its flash attention is the faster way everywhere but in decoding far into the context.
-            settings.flash_attn_type = getattr(self.api, f"LLAMA_FLASH_ATTN_TYPE_{'DISABLED' if late else 'ENABLED'}")
-            self.contexts[sequences, late] = self.api.llama_init_from_model(self.model, settings)
-        self.context = self.contexts[sequences, late]
-        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
+            settings.flash_attn_type = getattr(self.api, f"LLAMA_FLASH_ATTN_TYPE_{self.flash_attention}")
+            self.contexts[sequences, size] = self.api.llama_init_from_model(self.model, settings)
+        self.context, self.held = self.contexts[sequences, size], []
+        if keep:
+            self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), 0, keep, -1)
+        else:
+            self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
 
     def read(self, sequences, start, rows):
         """Read tokens of each sequence, and return where in the batch the last `rows` of each are."""
@@ -226,31 +302,40 @@ class LlamaCpp(Engine):
         api.llama_sampler_chain_add(chain, api.llama_sampler_init_dist(0))
         return chain
 
-    def generate(self, prompts, count, sampling, late=False):
-        self.begin(len(prompts), late)
+    def generate(self, prompts, count, sampling):
+        self.begin(len(prompts), len(prompts[0]) + count)
+        return self.write(self.read(prompts, 0, 1), len(prompts[0]), count, sampling)
+
+    def generate_late(self, prompt, count, sampling):
+        known = int(np.not_equal(self.held, prompt).argmax()) if len(self.held) == len(prompt) else 0
+        self.begin(1, len(prompt) + count, known)
+        rows = self.read([prompt[known:]], known, 1)
+        self.seconds, self.held = 0.0, prompt
+        self.write(rows, len(prompt), count + 1, sampling)
+
+    def write(self, rows, start, count, sampling):
         sampler, steps = self.sampler(sampling), []
-        rows = self.read(prompts, 0, 1)
-        if late:
-            self.seconds = 0.0
         for step in range(count):
             if step:
-                rows = self.read([[token] for token in steps[-1]], len(prompts[0]) + step - 1, 1)
+                rows = self.read([[token] for token in steps[-1]], start + step - 1, 1)
             steps.append([self.api.llama_sampler_sample(sampler, self.context, row) for row in rows])
         self.api.llama_sampler_free(sampler)
         return np.transpose(steps).tolist()
 
-    def generate_late(self, prompt, count, sampling):
-        self.generate([prompt], count + 1, sampling, late=True)
-
     def score(self, ids):
-        for tokens, targets in windows(ids):
-            self.begin(1)
-            self.read([tokens], 0, len(targets))
+        self.begin(1, len(ids))
+        self.read([ids[:-1]], 0, len(ids) - 1)
 
     def logits(self, ids):
-        self.begin(1)
+        self.begin(1, len(ids))
         self.read([ids], 0, len(ids))
         return np.ctypeslib.as_array(self.api.llama_get_logits(self.context), (len(ids), self.vocab_size)).copy()
+
+
+class LlamaCppUnfused(LlamaCpp):
+    """Without flash attention, which is the slower way for some rows."""
+
+    flash_attention = "DISABLED"
 
 
 @dataclass(frozen=True)
@@ -259,7 +344,6 @@ class Entry:
     kind: type[Engine]
     precision: str
     package: str
-    weight_bytes: float  # on average; Q4_0 keeps a 6-bit head
     groups: tuple[str, ...] = ()  # the sets of peers that it belongs to
 
     @property
@@ -267,17 +351,22 @@ class Entry:
         return self.kind is Glassgpt
 
 
-FAITHFUL, ANY, PLAIN = "the faithful peer", "any peer", "transformers"
+LLAMA, BOTH = "llama_cpp_python", (FAITHFUL, ANY)
 ENGINES = {
-    "exact": Entry("glassgpt exact", Glassgpt, "exact", "glassgpt", 4),
-    "int8": Entry("glassgpt int8", Glassgpt, "int8", "glassgpt", 1),
-    "llama-f32": Entry("llama.cpp F32", LlamaCpp, "F32", "llama_cpp_python", 4, (FAITHFUL, ANY)),
-    "llama-f16": Entry("llama.cpp F16", LlamaCpp, "F16", "llama_cpp_python", 2, (FAITHFUL, ANY)),
-    "llama-q8": Entry("llama.cpp Q8_0", LlamaCpp, "Q8_0", "llama_cpp_python", 34 / 32, (ANY,)),
-    "llama-q4": Entry("llama.cpp Q4_0", LlamaCpp, "Q4_0", "llama_cpp_python", 0.65),  # too poor to be a rival
-    "ct2-f32": Entry("CTranslate2 float32", CTranslate2, "float32", "ctranslate2", 4, (FAITHFUL, ANY)),
-    "ct2-int8": Entry("CTranslate2 int8", CTranslate2, "int8", "ctranslate2", 1, (ANY,)),
-    "hf-f32": Entry("transformers float32", Transformers, "float32", "transformers", 4, (FAITHFUL, ANY, PLAIN)),
-    "hf-bf16": Entry("transformers bfloat16", Transformers, "bfloat16", "transformers", 2, (ANY,)),
+    "exact": Entry("glassgpt exact", Glassgpt, "exact", "glassgpt"),
+    "int8": Entry("glassgpt int8", Glassgpt, "int8", "glassgpt"),
+    "llama-f32": Entry("llama.cpp F32", LlamaCpp, "F32", LLAMA, BOTH),
+    "llama-f16": Entry("llama.cpp F16", LlamaCpp, "F16", LLAMA, BOTH),
+    "llama-f16-unfused": Entry("llama.cpp F16, no flash attention", LlamaCppUnfused, "F16", LLAMA, BOTH),
+    "llama-q8": Entry("llama.cpp Q8_0", LlamaCpp, "Q8_0", LLAMA, (ANY,)),
+    "llama-q8-unfused": Entry("llama.cpp Q8_0, no flash attention", LlamaCppUnfused, "Q8_0", LLAMA, (ANY,)),
+    "llama-q4": Entry("llama.cpp Q4_0", LlamaCpp, "Q4_0", LLAMA),  # too poor to be a rival; it is in the picture
+    "ct2-f32": Entry("CTranslate2 float32", CTranslate2, "float32", "ctranslate2", BOTH),
+    "ct2-int8": Entry("CTranslate2 int8", CTranslate2, "int8", "ctranslate2", (ANY,)),
+    "ov-f32": Entry("OpenVINO float32", OpenVino, "fp32", "openvino_genai", BOTH),
+    "ov-f16": Entry("OpenVINO F16", OpenVino, "fp16", "openvino_genai", BOTH),
+    "ov-int8": Entry("OpenVINO int8", OpenVino, "int8", "openvino_genai", (ANY,)),
+    "hf-f32": Entry("transformers float32", Transformers, "float32", "transformers", (*BOTH, PLAIN)),
+    "hf-bf16": Entry("transformers bfloat16", Transformers, "bfloat16", "transformers", BOTH),
 }
-REFERENCE = Entry("transformers as published", Transformers, "reference", "transformers", 4)
+REFERENCE = Entry("transformers float64", Transformers, "float64", "transformers")

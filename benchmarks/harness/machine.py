@@ -1,14 +1,11 @@
-"""The machine: what it is, how fast it reads memory, and how to hold it to AVX2."""
+"""The machine: what it is, and how to hold it to AVX2."""
 
 import os
 import platform
 import re
-import time
-from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
 from pathlib import Path
 
-import numpy as np
+import psutil
 
 from glassgpt.errors import GlassGPTError
 
@@ -25,25 +22,27 @@ AVX2_ONLY = {
 
 
 def describe():
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return name[1] if name else platform.machine()
+    """A virtual machine often gives only a brand, so the family and the widest instructions are added."""
+    name = cpu_field("model name") or platform.machine()
+    family = f"family {cpu_field('cpu family')}, model {cpu_field('model')}" if cpu_field("cpu family") else ""
+    flags = cpu_field("flags").split()
+    widest = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else ""
+    details = ", ".join(filter(None, [family, widest, "VNNI" if has_vnni() else ""]))
+    return f"{name} ({details})" if details else name
+
+
+def cpu_field(name):
+    found = re.search(rf"^{name}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def has_vnni():
+    return bool({"avx512_vnni", "avx_vnni"} & set(cpu_field("flags").split()))
 
 
 def cores():
-    return len(os.sched_getaffinity(0))
-
-
-def bandwidth(threads):
-    """Bytes a second that these threads read from memory: the best of several passes over a gigabyte."""
-    parts = np.array_split(np.ones(1 << 27, np.int64), threads)
-    places, times = cycle(os.sched_getaffinity(0)), []
-    # Pinned, because Linux may otherwise leave threads that run so briefly on one core.
-    with ThreadPoolExecutor(threads, initializer=lambda: os.sched_setaffinity(0, [next(places)])) as pool:
-        for _ in range(30):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            times.append(time.perf_counter() - start)
-    return sum(part.nbytes for part in parts) / min(times)
+    """Physical ones, which is what llama.cpp and glassgpt take by default."""
+    return min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or os.cpu_count())
 
 
 def check_llama_cpp(avx2):

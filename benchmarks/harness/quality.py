@@ -1,24 +1,31 @@
-"""How far an engine's answers are from those of transformers in float32."""
+"""How far an engine's answers are from those of transformers in float64."""
 
 import numpy as np
 
 from glassgpt.files import atomic
-from harness.engines import CONTEXT, GREEDY
+from harness.engines import GREEDY, WINDOW
 
 GREEDY_PROMPTS, GREEDY_PROMPT_TOKENS, GREEDY_TOKENS = 4, 16, 32
 
 
 def save_reference(engine, ids, path):
-    """Keep the logits of whole windows of `ids`, and some greedy texts."""
+    """Keep the log-probabilities of whole windows of `ids`, and some greedy texts. float32 holds those to 4e-6."""
+    windows = [np.array([_log_softmax(row) for row in engine.logits(window)], np.float32) for window in _windows(ids)]
     with atomic(path) as temporary, temporary.open("wb") as file:
-        np.savez(file, *(engine.logits(window) for window in _windows(ids)), greedy=_greedy_texts(engine, ids))
+        np.savez(file, *windows, greedy=_greedy_texts(engine, ids))
 
 
 def compare(engine, ids, path):
+    same = []
+
+    def rows(reference):
+        for index, window in enumerate(_windows(ids)):
+            truths, logits = reference[f"arr_{index}"], engine.logits(window)
+            same.extend(truths.argmax(-1) == engine.top_tokens(window, logits))
+            yield from zip(truths, logits, strict=True)
+
     with np.load(path) as reference:
-        pairs = ((reference[f"arr_{index}"], engine.logits(window)) for index, window in enumerate(_windows(ids)))
-        rows = (row for truths, logits in pairs for row in zip(truths, logits, strict=True))
-        figures = divergence(rows, ids[1:])
+        figures = divergence(rows(reference), ids[1:]) | {"same": float(np.mean(same))}
         same_texts = (reference["greedy"] == _greedy_texts(engine, ids)).all(axis=1)
     return figures | {"same_greedy_texts": int(same_texts.sum()), "greedy_texts": len(same_texts)}
 
@@ -47,7 +54,7 @@ def _log_softmax(logits):
 
 
 def _windows(ids):
-    return [ids[start : start + CONTEXT] for start in range(0, len(ids) - 1, CONTEXT)]
+    return [ids[start : start + WINDOW] for start in range(0, len(ids) - 1, WINDOW)]
 
 
 def _greedy_texts(engine, ids):

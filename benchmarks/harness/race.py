@@ -1,22 +1,25 @@
-"""Taking the measurements. Each method returns one row's figures."""
+"""Taking the measurements."""
 
-import json
 import os
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from importlib.metadata import version
 from tempfile import TemporaryDirectory
 
-from glassgpt.files import atomic
-from glassgpt.text.reading import read_json_object
 from harness import convert, machine, quality
-from harness.engines import ANY, CONTEXT, DEFAULT, ENGINES, FAITHFUL, PLAIN, REFERENCE, LlamaCpp
-from harness.rows import ROWS, Task
+from harness.engines import DEFAULT, ENGINES, REFERENCE, WINDOW, LlamaCpp
+from harness.rows import ROWS
+from harness.targets import ANY, FAITHFUL
 from harness.worker import Worker, peak_megabytes, run_apart, seconds
 
-QUALIFYING_SHARE, SECOND_TRY_SHARE = 0.75, 0.5  # of the best peer's speed in the heat
+# Shares of the best speed in a group of peers.
+CONTENDER = 0.5  # in the row that a row follows, to run its heat
+NEAR = 0.75  # in a heat, to get another try: the gap may be bad luck or a cold start
+TIE = 0.9  # after that try, to run the first rounds at full length, which decide
+TIE_BREAK_ROUNDS = 2
+BRIEF = 1  # seconds; a try this short may be mostly a cold start, so it is repeated too
+QUALITY_WINDOWS = 2
 
 PREDICT_IN_TRANSFORMERS = """
 import sys, torch
@@ -29,24 +32,19 @@ print(tokenizer.convert_ids_to_tokens(top.indices), top.values)
 
 
 class Race(ExitStack):
-    def __init__(self, options, corpus):
+    def __init__(self, options, corpus, heats):
         super().__init__()
-        self.options, self.corpus = options, corpus
+        self.options, self.corpus, self.heats = options, corpus, heats
         self.entries = {name: entry for name, entry in ENGINES.items() if name in options.engines}
         self.ours = [name for name, entry in self.entries.items() if entry.ours]
-        self.workers, self.finalists = {}, {}
+        self.workers = {}
 
     def prepare(self):
         model, entries = self.options.model, list(self.entries.values())
-        if any(entry.kind is LlamaCpp for entry in entries):
+        if any(issubclass(entry.kind, LlamaCpp) for entry in entries):
             run_apart(machine.check_llama_cpp, self.options.avx2)
         if not all(convert.model_path(model, entry).exists() for entry in entries):
             run_apart(convert.convert, model, entries)
-
-    def measure(self, row):
-        if row in ROWS and row != "sentences":
-            return self.speed(ROWS[row])
-        return getattr(self, row.replace("-", "_"))()
 
     def start(self, entry):
         return Worker(entry, convert.model_path(self.options.model, entry), self.options.threads)
@@ -54,97 +52,91 @@ class Race(ExitStack):
     def worker(self, name):
         """An engine that stays loaded, and has paid the costs of its first calls."""
         if name not in self.workers:
-            worker = self.workers[name] = self.enter_context(self.start(ENGINES[name]))
-            ours = name in self.ours  # glassgpt loads its drafting model only once it is worth it
-            worker.run(seconds, "generate", [self.corpus.passage(16)], 128 if ours else 2, DEFAULT)
+            self.workers[name] = self.enter_context(self.start(ENGINES[name]))
+            self.workers[name].run(seconds, "warm_up", self.corpus.passage(16))
         return self.workers[name]
 
     def rate(self, name, task):
         return task.tokens / self.worker(name).run(seconds, *task.call)
 
-    def speed(self, row):
-        """Every peer runs a short heat. Those that could be the best then take turns with glassgpt at full length."""
-        heat = {}
-        if row.family not in self.finalists:
-            heat = self.heat(row)
-            self.finalists[row.family] = list(heat) if self.options.no_heats else qualifiers(heat, QUALIFYING_SHARE)
-        rates = {name: [] for name in self.finalists[row.family]}
-        for turn in range(self.options.rounds * row.turns):
-            task = row.task(self.corpus, heat=False)
-            for name in alternate(rates, turn):
-                rates[name].append(self.rate(name, task))
-        return {"rates": rates, "heat": heat}
-
-    def heat(self, row):
-        """It also warms the engines up. A near miss may be bad luck or a cold start, so it gets a second try."""
-        task, again = row.task(self.corpus, heat=True), row.task(self.corpus, heat=True)
-        heat = {name: self.rate(name, task) for name in self.entries}
-        near_misses = set(qualifiers(heat, SECOND_TRY_SHARE)) - set(qualifiers(heat, QUALIFYING_SHARE))
-        return heat | {name: max(heat[name], self.rate(name, again)) for name in near_misses}
-
-    def sentences(self):
-        rates = {name: [] for name, entry in self.entries.items() if entry.ours or PLAIN in entry.groups}
-        warm_up, padding = Task(1, ("score_sentences", self.corpus.sentences(4))), []
-        for name in rates:
-            self.rate(name, warm_up)
+    def speeds(self, keys):
+        """Paired rounds against the winners of each row's heat. The rows may differ in nothing but their sampling."""
+        warmed_by_heat = {key for key in keys if key not in self.heats} - {"sentences"}
+        turns = [(key, name) for key in keys for name in self.finalists(key)]
+        for key, name in turns:
+            if name in self.ours or key not in warmed_by_heat:
+                self.rate(name, ROWS[key].task(self.corpus, heat=True))
+        rates = {key: {} for key in keys}
         for turn in range(self.options.rounds):
-            ours, theirs, share = ROWS["sentences"].tasks(self.corpus, self.options.sentences)
-            padding.append(share)
-            for name in alternate(rates, turn):
-                rates[name].append(self.rate(name, ours if name in self.ours else theirs))
-        return {"rates": rates, "heat": {}, "sentences": self.options.sentences, "padding": padding}
+            tasks, taken = {key: ROWS[key].task(self.corpus, heat=False) for key in keys}, {}
+            for key, name in alternate(turns, turn):
+                if name not in taken or not ENGINES[name].kind.samples_for_free:
+                    taken[name] = self.rate(name, tasks[key])
+                rates[key].setdefault(name, []).append(taken[name])
+            if turn + 1 == TIE_BREAK_ROUNDS:
+                rates = {key: drop_losers(rates[key]) for key in keys}
+                turns = [(key, name) for key in keys for name in rates[key]]
+        return {key: {"rates": rates[key], "heat": self.heats.get(key, {})} for key in keys}
+
+    def finalists(self, key):
+        if key == "sentences":
+            return [*self.ours, "hf-f32"]
+        if key not in self.heats:
+            self.heats[key] = self.heat(key)
+        return self.ours + leaders(self.heats[key], TIE)
+
+    def heat(self, key):
+        """Each peer's best speed on a short task."""
+        row = ROWS[key]
+        names = [name for name, entry in self.entries.items() if not entry.ours and (entry.groups or key == "decode")]
+        if row.follows in self.heats:
+            names = leaders(self.heats[row.follows], CONTENDER)
+        task = row.task(self.corpus, heat=True)
+        heat = {name: self.rate(name, task) for name in names}
+        task = row.task(self.corpus, heat=True)
+        again = [name for name in heat if name in leaders(heat, NEAR) or task.tokens / heat[name] < BRIEF]
+        return heat | {name: max(heat[name], self.rate(name, task)) for name in again}
 
     def quality(self):
-        ids = self.corpus.ids[0][: self.options.windows * CONTEXT + 1]
-        reference = convert.cache_folder(self.options.model) / f"reference-{convert.digest(ids)}.npz"
+        ids = self.corpus.opening(QUALITY_WINDOWS * WINDOW + 1)
+        reference = convert.cache_folder(self.options.model) / f"float64-{convert.digest(ids)}.npz"
         if not reference.exists():
             with self.start(REFERENCE) as worker:
                 worker.run(quality.save_reference, ids, reference)
 
-        def compare(entry):
-            with self.start(entry) as worker:
+        def compare(name):
+            with self.start(ENGINES[name]) as worker:
                 return worker.run(quality.compare, ids, reference)
 
-        return {name: self.remembered(compare, entry, reference.stem) for name, entry in self.entries.items()}
+        names = [name for name in self.entries if name != "hf-f32" and not name.endswith("unfused")]
+        return {name: compare(name) for name in [*names, "hf-f32"]}  # its error is part of `exact`'s target
 
     def memory(self):
-        """The peak of a new process that writes one sequence to the end of the context."""
-        prompt = self.corpus.passage(CONTEXT - 64)
+        """The peak of a new process that writes one sequence of 1,024 tokens."""
 
         def peak(entry):
             for _ in range(2 if entry.ours else 1):  # glassgpt's first run on a machine compiles and packs
                 with self.start(entry) as worker:
-                    worker.run(seconds, "generate", [prompt], 64, DEFAULT)
+                    worker.run(seconds, "warm_up", self.corpus.passage(16))
+                    worker.run(seconds, "generate", [self.corpus.passage(WINDOW - 64)], 64, DEFAULT)
                     megabytes = worker.run(peak_megabytes)
             return megabytes
 
-        return {name: self.remembered(peak, entry, "memory") for name, entry in self.entries.items()}
-
-    def remembered(self, measure, entry, what):
-        """A peer's untimed figures change only with its version, so they are measured once."""
-        if entry.ours:
-            return measure(entry)
-        key = convert.digest((entry.label, version(entry.package), self.options.avx2))
-        path = convert.cache_folder(self.options.model) / f"{what}-{key}.json"
-        if not path.exists():
-            figures = measure(entry)
-            with atomic(path) as temporary:
-                temporary.write_text(json.dumps({"figures": figures}))
-        return read_json_object(path)["figures"]
+        return {name: peak(entry) for name, entry in self.entries.items()}
 
     def startup(self):
-        """Seconds from start to exit for the ten likeliest next tokens."""
+        """Runs a second, from start to exit, for the ten likeliest next tokens."""
         folder = convert.source_folder(self.options.model)
         commands = {name: self.command("predict", name) for name in self.ours}
+        commands["hf-f32"] = [sys.executable, "-c", PREDICT_IN_TRANSFORMERS, folder]
         for command in commands.values():
             run_command([*command, "Hello"])
-        commands["hf-f32"] = [sys.executable, "-c", PREDICT_IN_TRANSFORMERS, folder]
-        times = {name: [] for name in commands}
+        rates = {name: [] for name in commands}
         for turn in range(self.options.rounds):
             prompt = "The " + self.corpus.tokenizer.decode(self.corpus.passage(8))
             for name in alternate(commands, turn):
-                times[name].append(run_command([*commands[name], prompt]))
-        return times
+                rates[name].append(1 / run_command([*commands[name], prompt]))
+        return {"rates": rates}
 
     def first_run(self):
         """Seconds to write 64 tokens with nothing compiled or packed."""
@@ -160,13 +152,18 @@ class Race(ExitStack):
         return [sys.executable, "-m", "glassgpt", verb, *flags]
 
 
-def qualifiers(heat, share):
-    """glassgpt, and the peers that reach a share of the best speed in a group that some target names."""
-    chosen = {name for name in heat if ENGINES[name].ours}
+def leaders(heat, share, groups=lambda name: ENGINES[name].groups):
+    """The peers that reach a share of the best speed in a group that some target names."""
+    chosen = set()
     for group in (FAITHFUL, ANY):
-        members = {name: rate for name, rate in heat.items() if group in ENGINES[name].groups}
+        members = {name: rate for name, rate in heat.items() if group in groups(name)}
         chosen |= {name for name, rate in members.items() if rate >= share * max(members.values())}
     return [name for name in heat if name in chosen]
+
+
+def drop_losers(rates):
+    winners = leaders({name: max(samples) for name, samples in rates.items()}, 1)
+    return {name: samples for name, samples in rates.items() if name in winners or ENGINES[name].ours}
 
 
 def alternate(names, turn):

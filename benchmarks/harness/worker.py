@@ -41,7 +41,9 @@ def run_apart(function, *arguments):
 
 def seconds(engine, method, *arguments):
     engine.seconds = 0.0
-    getattr(engine, method)(*arguments)
+    written = getattr(engine, method)(*arguments)
+    if method == "generate" and [len(ids) for ids in written] != [arguments[1]] * len(arguments[0]):
+        raise RuntimeError(f"{type(engine).__name__} did not write {arguments[1]} tokens for each prompt")
     return engine.seconds
 
 

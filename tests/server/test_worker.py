@@ -39,12 +39,13 @@ def test_a_request_joins_and_leaves_the_running_batch(gated):
 def test_a_long_prompt_does_not_stall_a_stream(gated):
     live = gated(context_length=1024)
     with live.connect(LONG):
+        live.gate.allow(1)
         live.gate.wait()
         with live.connect({"prompt": "b" * 1000}):
             live.until(lambda: live.worker.waiting() == 1)
             live.gate.allow(4)
             live.gate.wait()
-    for segments in live.gate.passes[1:4]:
+    for segments in live.gate.passes[2:5]:
         stream, chunk = sorted(len(segment.tokens) for segment in segments)
         assert stream == 1 < chunk < live.lm.backend.step_tokens
 
