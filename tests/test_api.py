@@ -97,10 +97,10 @@ def test_a_negative_position_counts_from_the_end_of_the_prompt_with_choices_too(
     assert tiny.predict("Hello", choices=["x", "yz"], edits=edit).probabilities[0] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_regex_and_a_schema(gpt2):
-    assert re.fullmatch("[0-9]{3}-[a-c]", gpt2.generate("Code:", regex="[0-9]{3}-[a-c]", seed=1).text)
-    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
-    assert json.loads(gpt2.generate("JSON:", schema=schema, seed=1).text) in ({"n": 1}, {"n": 2})
+def test_a_regex_and_a_schema(tiny):
+    assert re.fullmatch("[0-9]{3} [a-c]", tiny.generate("Code", regex="[0-9]{3} [a-c]", seed=1).text)
+    schema = {"type": "integer", "minimum": 700, "maximum": 720}
+    assert json.loads(tiny.generate("JSON", schema=schema, seed=1).text) in range(700, 721)
 
 
 def test_a_stream_ends_with_generates_result(tiny):

@@ -21,6 +21,7 @@ MESSAGES = [
         "{% set ns = namespace(at=messages|length - 1) %}{% for m in messages[::-1] %}"
         "{% if m.role == 'assistant' %}{% set ns.at = loop.index0 %}{% break %}{% endif %}{% endfor %}{{ ns.at }}",
         "{{ messages[2].content.split('</think>')[-1].lstrip('\\n') ~ messages[1].content.replace('\\r\\n', '|') }}",
+        "{% macro unused(tool) %}{{ tool | center(80) }}{% endmacro %}{{ messages | length }}",
         "{{ messages | tojson }}{{ messages[0] | tojson(indent=4, sort_keys=true) }}",
         "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{{ loop.index0 % 2 }}{% endfor %}",
         "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join(', ') }}",

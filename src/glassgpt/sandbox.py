@@ -111,7 +111,9 @@ class Environment(ImmutableSandboxedEnvironment):
         extensions = [GenerationTag, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
         filters = self.filters | {"tojson": _to_json}
-        self.filters = {name: _metered(name, filters[name]) for name in FILTERS} | {"_charge": _charge}
+        # A filter that is not allowed fails only if it runs: it may be in a part for tools, which never does.
+        self.filters = {name: _metered(name, one) if name in FILTERS else _barred(name) for name, one in filters.items()}
+        self.filters["_charge"] = _charge
         self.tests = {name: _metered(name, test) for name, test in self.tests.items()}
         self.globals = {name: self.globals[name] for name in ("range", "dict")}
         self.globals |= {"namespace": QuietNamespace, "raise_exception": _refuse, "strftime_now": _now}
@@ -198,6 +200,13 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         budget.watch_clock()  # a test such as `in` can take long, and make nothing
         result = function(*arguments[:own], *_measure(name, arguments[own:], named), **named)
         return map(budget.charge, result) if isinstance(result, Iterator) else budget.charge(result)
+
+    return call
+
+
+def _barred(name: str) -> Callable[..., NoReturn]:
+    def call(*_: Any, **__: Any) -> NoReturn:
+        raise GlassGPTError(f"it may not use the filter {name}")
 
     return call
 

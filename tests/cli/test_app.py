@@ -77,10 +77,8 @@ def test_sigterm_clears_an_unfinished_file(tiny_folder, tmp_path):
     command = [sys.executable, "-m", "glassgpt", "score", "-f", "-", "--lines", "-m", tiny_folder]
     with subprocess.Popen([*command, "-o", tmp_path / "a.csv"], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         while not any(tmp_path.iterdir()):  # each write waits for the command to read
-            child.stdin.write(b"Hello there\n" * 10_000)
+            child.stdin.write(b"Hello" + b" " * 200_000 + b"\n")
             child.stdin.flush()
-        child.stdin.write(b"Hello there\n" * 10_000)
         child.send_signal(signal.SIGTERM)
         assert (child.stderr.read(), child.wait()) == (b"", 143)
-        child.stdin.raw.close()
     assert not any(tmp_path.iterdir())

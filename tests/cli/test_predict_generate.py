@@ -65,11 +65,12 @@ def test_choices(cli, tiny, tiny_folder):
     assert list(map(float, shares)) == pytest.approx([100 * one.probability for one in expected], rel=0.2, abs=0)
 
 
-def test_a_schema_or_a_regex(cli, tmp_path):
-    (tmp_path / "schema.json").write_bytes('{"enum": ["a long answer"]}\r\n'.encode("utf-8-sig"))
-    assert cli("generate", "Say:", "--schema", tmp_path / "schema.json") == (0, '"a long answer"\n', "")
-    assert "not complete" in cli("generate", "Say:", "--schema", tmp_path / "schema.json", "--max-tokens", 2).err
-    assert re.fullmatch("[0-9]{4}\n", cli("generate", "Year:", "--regex", "[0-9]{4}").out)
+def test_a_schema_or_a_regex(cli, tiny_folder, tmp_path):
+    (tmp_path / "schema.json").write_bytes('{"enum": [123456]}\r\n'.encode("utf-8-sig"))
+    common = "generate", "Say", "-m", tiny_folder
+    assert cli(*common, "--schema", tmp_path / "schema.json") == (0, "123456\n", "")
+    assert "not complete" in cli(*common, "--schema", tmp_path / "schema.json", "--max-tokens", 2).err
+    assert re.fullmatch("[0-9]{4}\n", cli(*common, "--regex", "[0-9]{4}").out)
 
 
 def test_models_side_by_side(cli, tiny, tiny_folder):

@@ -16,8 +16,7 @@ from glassgpt.cli.rows import Row, beside, open_rows
 from glassgpt.errors import GlassGPTError
 from glassgpt.progress import progress
 from glassgpt.results import Prediction
-from glassgpt.text.inputs import Reading, Text, read_texts
-from glassgpt.text.records import blame
+from glassgpt.text.inputs import Reading, Text, checked, read_texts
 
 
 def command(
@@ -77,13 +76,8 @@ def read_input(text: str | None, files: list[str], reading: dict[str, Any]) -> I
 def label(lm: Model, texts: Iterable[Text], pad_to: int | None) -> Iterator[tuple[Text, Prediction | None]]:
     """Each text with its labels. An empty one has none, but keeps its place, so that the rows still line up."""
 
-    def checked(text: Text) -> str:
-        with blame(text.record):
-            lm.tokenizer.check_text(text.string)
-        return text.string
-
-    ahead, behind = tee(texts)
-    results = lm.classify_each((checked(text) for text in ahead if text.string.strip()), pad_to=pad_to)
+    ahead, behind = tee(checked(texts, lm.tokenizer))
+    results = lm.classify_each((text.string for text in ahead if text.string.strip()), pad_to=pad_to)
     return ((text, next(results) if text.string.strip() else None) for text in behind)
 
 
