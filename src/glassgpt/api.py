@@ -190,12 +190,17 @@ class Model:
         site: str,
         layer: int | None = None,
         head: int | None = None,
+        position: int | None = None,
         *,
         edits: AnyEdits = None,
         bos: bool = False,
     ) -> list[Floats]:
-        """`inspect(prompt).activation(site, layer, head)` for each of many prompts, read in shared batches."""
-        return self._tracer().activations(_several(prompts, "activations", "inspect"), site, layer, head, bos, edits)
+        """`inspect(prompt).activation(site, layer, head)` for each of many prompts, read in shared batches.
+
+        position: keep only that token's row.
+        """
+        prompts = _several(prompts, "activations", "inspect")
+        return self._tracer().activations(prompts, site, layer, head, bos, edits, position)
 
     def patch(
         self,
@@ -342,7 +347,3 @@ def _warn_if_cut(dropped: int) -> None:
     if dropped:
         message = f"the prompt is longer than the context: its first {dropped:,} tokens were cut"
         warnings.warn(message, GlassGPTWarning, stacklevel=3)
-
-
-def load(*arguments: Any, **options: Any) -> Model:  # until training imports it from glassgpt.loading
-    return glassgpt.load(*arguments, **options)

@@ -22,7 +22,7 @@ def load(
     source: Any = "gpt2",
     precision: Annotated[str, Flag("exact (float32 results), int8 (CPU) or bfloat16 (GPU).")] = "exact",
     device: Annotated[str, Flag("auto, cpu, cuda, cuda:N, mps or torch-cpu.")] = "auto",
-    threads: Annotated[int | None, Flag("CPU threads.  [default: all cores]")] = None,
+    threads: Annotated[int | None, Flag("CPU threads.  [default: one for each core]")] = None,
     *,
     tokenizer: Annotated[
         Tokenizer | PathLike | None,

@@ -22,7 +22,7 @@ from jinja2.visitor import NodeTransformer
 
 from glassgpt.errors import GlassGPTError
 
-MAX_SOURCE = 100_000  # characters; the longest in use have about 20,000
+MAX_SOURCE = 250_000  # characters
 MAX_VALUE = 1 << 24  # characters in any one value, the result included
 MAX_TOTAL = 1 << 27  # in all the values of one run
 MAX_SECONDS = 2.0  # of the thread's own CPU time, so that a busy machine changes nothing
@@ -112,7 +112,9 @@ class Environment(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
         filters = self.filters | {"tojson": _to_json}
         # A filter that is not allowed fails only if it runs: it may be in a part for tools, which never does.
-        self.filters = {name: _metered(name, one) if name in FILTERS else _barred(name) for name, one in filters.items()}
+        self.filters = {
+            name: _metered(name, one) if name in FILTERS else _barred(name) for name, one in filters.items()
+        }
         self.filters["_charge"] = _charge
         self.tests = {name: _metered(name, test) for name, test in self.tests.items()}
         self.globals = {name: self.globals[name] for name in ("range", "dict")}

@@ -1,5 +1,6 @@
 """Running a command line, and turning whatever ends it into one line and an exit status."""
 
+import gc
 import io
 import os
 import signal
@@ -22,6 +23,7 @@ COMMANDS = ["predict", "generate", "chat", "classify", "score", "eval", "serve",
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
@@ -32,6 +34,7 @@ def main() -> None:
     except BrokenPipeError:  # such as a pipe to `head`; Python would complain again as it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
+    gc.freeze()  # spares a last collection, which after importing torch has 200,000 objects to visit
     sys.exit(128 + received[0] if received else status)
 
 
