@@ -141,10 +141,10 @@ class Race(ExitStack):
             row, prompts = ROWS["one"], [prompt[::-1] for prompt in prompts]  # the same server must not know them
         return asyncio.run(over_http(contestant.port, name in PEERS, row, prompts))
 
-    def heat(self, row):
+    def heat(self, row, wanted):
         """Each of llama.cpp's settings' best speed on short texts. A server's first request only warms it up."""
         short = row if row.schema else row._replace(tokens=32 // min(row.clients, 4))
-        names = list(PEERS) if self.options.llama_server else []
+        names = [name for name in PEERS if self.options.llama_server and set(wanted) & set(groups(name))]
         for name in names:
             self.turn(name, Row("", 1, 2), self.prompts(ROWS["one"]))
         heat = dict.fromkeys(names, 0.0)
@@ -155,10 +155,10 @@ class Race(ExitStack):
 
     def measure(self, key):
         """In each round all get the same new prompts. One more round comes first, to warm glassgpt up."""
-        row, heat = ROWS[key], self.heat(ROWS[key])
         wanted = [name for ours, theirs, _ in targets.SERVING[key] for name in (ours, theirs)]
+        row, heat = ROWS[key], self.heat(ROWS[key], wanted)
         ours = [name for name in dict.fromkeys(wanted) if name not in (targets.FAITHFUL, targets.ANY)]
-        peers = [name for name in leaders(heat, 1, groups) if set(wanted) & set(groups(name))]
+        peers = leaders(heat, 1, groups)
         for name in ours:
             self.turn(name, row, self.prompts(row))
         rates, waits = ({name: [] for name in ours + peers} for _ in range(2))
