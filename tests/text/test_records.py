@@ -100,6 +100,7 @@ def test_empty_files_have_no_rows(read, name, content):
         ("a.csv", 'id,text\n1,a\n2,"Hello\n3,there"\n', "line 3: the quotes from here on have two readings"),
         ("a.csv", 'id,text\n1,"\n1,,\n1,"\n', "line 2: the quotes from here on have two readings"),
         ("a.tsv", 'id\ttext\n1\t"Hello"\n', "line 2: the quotes from here on have two readings"),
+        ("a.tsv", 'id\ttext\tnote\n1\t"Hello"\n', "line 2: the quotes from here on have two readings"),
         ("a.tsv", 'text\n"Hello there\nBye"\n', "line 2: the quotes from here on have two readings"),
         ("a.tsv", 'id\ttext\tnote\n1\t"Hello\n2\tthere"\n', "line 2: a quote that opens here would join"),
     ],

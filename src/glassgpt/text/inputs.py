@@ -111,9 +111,13 @@ def read_texts(
     *,
     keep_indent: bool = False,
     needs_rows: bool = False,
+    lists: Sequence[str] = (),
     used: Sequence[str] = (),
 ) -> Iterator[Text]:
-    """Yield one of `fields` from each row; or a plain text, whole or `by_line`. The caller itself reads `used`."""
+    """Yield one of `fields` from each row; or a plain text, whole or `by_line`.
+
+    The caller itself reads the fields `used` from the record, and those of `fields` that are `lists`.
+    """
     names, unused = fields if reading.field is None else [reading.field], set[str]()
     empty = False
     for item in read_items(source, reading, names, needs_rows):
@@ -131,6 +135,9 @@ def read_texts(
             if fold(other) in CONTEXT_FIELDS and other not in unused:
                 unused.add(other)
                 warn(f"{item.where}: the model reads {name!r} alone, without {other!r}; say so with `field`")
+        if fold(name) in lists:
+            yield Text([], item)
+            continue
         if not (text := item.text(name) if keep_indent else item.trimmed(name)) and not empty:
             empty = True
             warn(f"{item.where}: the field {name!r} is empty, here and perhaps in later rows")

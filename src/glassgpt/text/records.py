@@ -98,20 +98,3 @@ def blame(record: Record | None) -> Iterator[None]:
 
 def _is_filled(value: Any) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
-
-
-def __getattr__(name: str) -> Any:
-    """The former names, until training reads through `inputs`."""
-    if name.startswith("__"):
-        raise AttributeError(name)
-    from glassgpt.text import formats, inputs
-
-    former = {
-        "JSON_SUFFIXES": (".json", ".jsonl", ".ndjson"),
-        "TABLE_SUFFIXES": (".csv", ".tsv", ".tab"),
-        "holds_records": lambda path: formats.named_format(path) not in (None, "text"),
-        "read_records": inputs.read_records,
-    }
-    if name not in former:
-        raise AttributeError(name)
-    return former[name]

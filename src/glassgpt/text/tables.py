@@ -106,7 +106,10 @@ def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> 
     for line in lines:  # until the first quote, both readings agree
         if '"' in line:
             break
-        yield number, next(_reader([line], header, quoted=False), [])
+        yield (
+            number,
+            [cell.lstrip(" ") if header.padded else cell for cell in line.rstrip("\n").split(header.delimiter)],
+        )
         number += 1
     else:
         return
@@ -131,7 +134,7 @@ def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> 
 def _is_quoted(sample: list[str], header: Header, format: str) -> bool | None:
     """CSV's quotes enclose cells. Spreadsheets write TSV so too, but corpora use quotes as text. None if unclear."""
     rows = [line.rstrip("\n").split(header.delimiter) for line in sample if line.strip()]
-    if any(len(row) < header.width and '"' in "".join(row) for row in rows):
+    if any(len(row) < header.width and "".join(row).count('"') % 2 for row in rows):
         return True  # such a line is no row by itself
     cells = [cell for row in rows for cell in row if '"' in cell]
     doubled = any('""' in cell and cell.strip() != '""' for cell in cells)  # as only a quoting writer would
