@@ -108,6 +108,9 @@ def test_activations_are_the_same_however_they_are_asked_for(lm, monkeypatch, ke
         np.testing.assert_allclose(found, expected[2, :, 1], atol=1e-5)
         seen = lm.inspect(prompt, edits=edits, bos=True)
         np.testing.assert_allclose(seen.activation("values", head=0), expected[:, :, 0], atol=1e-5)
+        np.testing.assert_allclose(seen.activation("values", position=-2), expected[:, -2], atol=1e-5)
+    last = lm.activations(prompts, "values", 1, position=-1, edits=edits, bos=True)
+    np.testing.assert_allclose(last, [expected[1, -1] for expected in whole], atol=1e-5)
 
 
 def test_attention_read_in_chunks(lm, monkeypatch):
@@ -175,9 +178,11 @@ def test_a_classifiers_logits_are_its_labels():
     assert {label.get_text() for label in seen.plot_next().axes[0].get_yticklabels()} == {"ham", "spam"}
 
 
-@pytest.mark.parametrize("place", [("logits", 0), ("heads", 2), ("heads", -1), ("neurons", 0, 0), ("keys", 0, 2)])
+@pytest.mark.parametrize(
+    "place", [("logits", 0), ("heads", 2), ("heads", -1), ("neurons", 0, 0), ("keys", 0, 2), ("keys", 0, 0, 1)]
+)
 def test_bad_places(tiny, place):
-    with pytest.raises(GlassGPTError, match=r"site|layer|head"):
+    with pytest.raises(GlassGPTError, match=r"site|layer|head|position"):
         tiny.inspect("a").activation(*place)
 
 

@@ -8,7 +8,9 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 180_000  # milliseconds
+import glassgpt
+
+PATIENCE = 60_000  # milliseconds
 expect.set_options(timeout=PATIENCE)
 
 BROWSERS = {"chromium": ["chromium", "chromium-browser"], "firefox": ["firefox-esr", "firefox"]}
@@ -107,6 +109,11 @@ def page(browser):
 def phone(browser):
     with opened(browser, viewport={"width": 390, "height": 700}, has_touch=True, is_mobile=True) as explorer:
         yield explorer
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return glassgpt.load("gpt2", drafts=False)  # a draft model would take longer to make than these tests to run
 
 
 @pytest.fixture(scope="module")
