@@ -27,6 +27,7 @@ class Hub:
         self.folder, self.cache, self.asked, self.sent, self.broken = root / "served", root / "cache", [], [], set()
         self.folder.mkdir()
         self.commits, self.refusal = {"main": "a" * 40}, None
+        self.terse = False
 
     def __call__(self, request):
         repository, found, name = request.url.path[1:].partition("/resolve/")
@@ -42,7 +43,7 @@ class Hub:
             return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         folder, headers = self.folder if commit[0] == "a" else self.folder / commit[0], {"X-Repo-Commit": commit}
         if not (folder / name).exists():
-            return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return httpx.Response(404, headers={} if self.terse else headers | {"X-Error-Code": "EntryNotFound"})
         data = (folder / name).read_bytes()
         headers |= {"ETag": hashlib.sha256(data).hexdigest(), "Content-Length": str(len(data))}
         if request.method == "HEAD":
@@ -254,3 +255,13 @@ def test_an_adapter_fetches_its_base(served, model, same_logits):
         same_logits(f"{NAME}@tuned", tuned)
     assert not served.asked
     assert open_checkpoint(f"{NAME}@tuned").tokenizer.encode("ba") == [1, 0]
+
+
+def test_a_mirror_that_answers_with_a_bare_404(served, model, same_logits):
+    served.terse = True
+    (served.folder / "tokenizer.json").unlink()
+    (served.folder / "tokenizer_config.json").write_text("{}")
+    same_logits(NAME, model)
+    served.asked.clear()
+    same_logits(NAME, model)
+    assert not served.asked

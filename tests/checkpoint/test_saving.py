@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import sys
 import tracemalloc
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import ALPHABET, character_tokenizer, random_module
@@ -242,3 +244,15 @@ def test_a_save_in_the_middle_of_a_load_gives_one_whole_model(step, tmp_path, mo
 
     monkeypatch.setattr(hf, step, save_first)
     assert identity(open_checkpoint(tmp_path)) == identity(new)
+
+
+def test_some_rows_are_read_without_the_rest_and_from_the_file_that_was_opened(tmp_path):
+    hf.write(old := model(0, vocab_size=20_000), tmp_path)
+    rows, expected = open_checkpoint(tmp_path).tensors["tok_emb.weight"].rows(5, 7), old.array("tok_emb.weight")[5:7]
+    if sys.platform == "linux":  # which counts the bytes
+        before = psutil.Process().io_counters().read_chars
+        rows.read()
+        assert psutil.Process().io_counters().read_chars - before < 100_000
+    np.testing.assert_equal(rows.read(), expected)
+    hf.write(model(1, vocab_size=20_000), tmp_path)
+    np.testing.assert_equal(rows.read(), expected)

@@ -62,7 +62,9 @@ def write(checkpoint: Checkpoint, path: PathLike) -> None:
     import torch
 
     tensors = BOOK.write(checkpoint.tensors, STORED(config))
-    state: Any = OrderedDict((name, torch.from_numpy(np.require(t.read(), None, "CW"))) for name, t in tensors.items())
+    state: Any = OrderedDict(
+        (name, torch.from_numpy(np.require(t.read(), None, ("C", "W")))) for name, t in tensors.items()
+    )
     state.setdefault(HEAD, state[TOKEN_TABLE])
     mask = torch.ones(config.context_length, config.context_length).triu_(1)
     state.update((in_block(layer, "att.mask"), mask) for layer in range(config.n_layers))

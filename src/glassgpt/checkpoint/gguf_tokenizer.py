@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers.pre_tokenizers import ByteLevel
 
 from glassgpt.checkpoint.model import Checkpoint
-from glassgpt.checkpoint.tokenizer_files import QWEN_SPLIT, named_tokens
+from glassgpt.checkpoint.tokenizer_files import QWEN_SPLIT, named_ids
 from glassgpt.errors import GlassGPTError
 from glassgpt.tokenizer import END_OF_TEXT, NoTokenizer
 
@@ -57,9 +57,7 @@ def add_tokenizer(writer: "GGUFWriter", checkpoint: Checkpoint) -> int:
         writer.add_tokenizer_model("none")
         return size
     # A template's eos_token is llama.cpp's first end token.
-    named = {
-        role: tokenizer.inner.token_to_id(text) for role, text in named_tokens(tokenizer, checkpoint.config).items()
-    }
+    named = named_ids(tokenizer, checkpoint.config)
     ends = [i for i in dict.fromkeys([named.get("eos_token", size), *tokenizer.eos_ids]) if i < size]
     # Without an end-of-text token, llama.cpp would take token 11 for one.
     count, ends = (size, ends) if ends else (size + 1, [size])
@@ -127,7 +125,7 @@ def _add_byte_level(writer: "GGUFWriter", name: str, merges: list[str]) -> None:
 def _steps(step: Step | None) -> list[Step]:
     """Sequences flattened, and without what changes only offsets."""
     if step and step["type"] == "Sequence":
-        return [inner for part in step.get("normalizers", step.get("pretokenizers")) for inner in _steps(part)]
+        return [inner for part in step.get("normalizers") or step.get("pretokenizers") or () for inner in _steps(part)]
     return [{key: value for key, value in step.items() if key != "trim_offsets"}] if step else []
 
 

@@ -12,7 +12,7 @@ from glassgpt.checkpoint.holding import added_biases
 from glassgpt.checkpoint.model import Checkpoint, check_fit, has_gpt2_vocabulary
 from glassgpt.checkpoint.naming import HEAD, Naming, tie_if_equal
 from glassgpt.checkpoint.tensor import Tensor
-from glassgpt.checkpoint.tokenizer_files import named_tokens, read_chat_template, read_tokenizer_folder, tokenizer_texts
+from glassgpt.checkpoint.tokenizer_files import named_ids, read_chat_template, read_tokenizer_folder, tokenizer_texts
 from glassgpt.checkpoint.weight_files import WeightFile, open_weights, write_safetensors
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError, warn
@@ -62,9 +62,8 @@ def write(checkpoint: Checkpoint, folder: PathLike) -> None:
     stored = family.stored(config)
     added, ids_only = tuple(added_biases(config, stored)), isinstance(tokenizer, NoTokenizer)
     settings = Settings(family, stored, added, tokenizer.eos_ids, checkpoint.template, ids_only)
-    named_ids = {role: tokenizer.inner.token_to_id(text) for role, text in named_tokens(tokenizer, config).items()}
     texts = tokenizer_texts(tokenizer, config, checkpoint.exported_template)
-    texts[hf_config.FILE] = hf_config.to_text(settings, named_ids)
+    texts[hf_config.FILE] = hf_config.to_text(settings, named_ids(tokenizer, config))
     tensors = family.naming_for(config).write(checkpoint.tensors, stored)
     tensors = {family.full_name(name): tensor for name, tensor in tensors.items()}
     with saving(folder) as path:

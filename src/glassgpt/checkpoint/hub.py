@@ -53,10 +53,14 @@ class Cached:
             return Path(hf_hub_download(self.repository, file, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.LocalEntryNotFoundError as error:
+            if _status(error) != 404:  # a mirror may not say what it is that it lacks
+                raise
+            return None
 
     def lacking(self, weights: bool, tokenizer: bool) -> list[str]:
         """The files that would have to be fetched before the model can be opened."""
-        needed = []
+        needed: list[str] = []
         if weights and self.path(ADAPTER) and not self.path(*ADAPTER_WEIGHT_FILES):
             needed += ADAPTER_WEIGHT_FILES[:1]
         first = self.path(*WEIGHT_FILES)
@@ -79,6 +83,7 @@ def download(source: str, weights: bool = True, tokenizer: bool = True) -> Path:
             if settled and cached.folder and not cached.lacking(weights, tokenizer):
                 return cached.folder
         _fetch(copies[0], weights, tokenizer)
+        tokenizer = tokenizer and copies[0].path(WHOLE, VOCABULARY) is not None  # a model may have none
         if lacking := copies[0].lacking(weights, tokenizer):
             raise GlassGPTError(f"{source} on the hub lacks {', '.join(lacking)}; name a model that has them")
     if lacking := copies[0].lacking(weights, tokenizer):
@@ -128,7 +133,7 @@ def _out_of_reach(source: str, lacking: list[str]) -> GlassGPTError:
 
 
 def _refusal(error: Exception, source: str) -> str | None:
-    """Why the hub said no, if it did. The library reports some refusals as a failure to connect."""
+    """Why the hub said no, if it did."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -139,10 +144,16 @@ def _refusal(error: Exception, source: str) -> str | None:
         return (
             f"{source} is neither a local path nor a hub model that you may read; check the name, or run hf auth login"
         )
-    for cause in (error, error.__cause__):
-        if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403):
-            return f"the hub refused access to {source} (HTTP {status}); check your token (hf auth login) and any proxy"
+    if (status := _status(error)) in (401, 403):
+        return f"the hub refused access to {source} (HTTP {status}); check your token (hf auth login) and any proxy"
     return None
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, which the library may report as a failure to connect."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return next((e.response.status_code for e in (error, error.__cause__) if isinstance(e, HfHubHTTPError)), None)
 
 
 def _fetch(cached: Cached, weights: bool, tokenizer: bool) -> None:
@@ -153,7 +164,8 @@ def _fetch(cached: Cached, weights: bool, tokenizer: bool) -> None:
         hf_config.read(config.parent)  # refuses another architecture before its gigabytes arrive
     elif weights and not fetch(ADAPTER):
         raise GlassGPTError(
-            f"{cached.repository} on the hub has no {hf_config.FILE}; download its checkpoint and name that"
+            f"the hub has no {hf_config.FILE} for {cached.repository} at {cached.revision or 'main'}; "
+            "check the name, or download its checkpoint and name that"
         )
     if tokenizer and not fetch(WHOLE) and not (fetch(VOCABULARY) and fetch(MERGES)):
         foreign.check_not_foreign(filter(None, map(fetch, foreign.TOKENIZERS)))

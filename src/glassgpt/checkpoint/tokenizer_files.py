@@ -73,12 +73,12 @@ def read_chat_template(folder: Path) -> str | None:
     return source
 
 
-def named_tokens(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, str]:
+def named_ids(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, int]:
     """Special tokens by role. Naming one that is not an added token would change how transformers splits text."""
-    added = {i: token.content for i, token in tokenizer.inner.get_added_tokens_decoder().items()}
-    named = {role: text for role, text in tokenizer.named.items() if text in added.values()}
-    if "eos_token" not in named and tokenizer.eos_ids and (end := added.get(tokenizer.eos_ids[0])):
-        named = {"bos_token": end, "eos_token": end} | named
+    added = {token.content: i for i, token in tokenizer.inner.get_added_tokens_decoder().items()}
+    named = {role: added[text] for role, text in tokenizer.named.items() if text in added}
+    if "eos_token" not in named and tokenizer.eos_ids and tokenizer.eos_ids[0] in added.values():
+        named = dict.fromkeys(("bos_token", "eos_token"), tokenizer.eos_ids[0]) | named
     if config.labels and "eos_token" in named:
         named.setdefault("pad_token", named["eos_token"])
     return named
@@ -94,7 +94,7 @@ def tokenizer_texts(tokenizer: Tokenizer, config: ModelConfig, chat_template: st
         "model_max_length": config.context_length,
         "model_input_names": ["input_ids", "attention_mask"],  # GPT-2 would add token_type_ids to its embeddings
         "clean_up_tokenization_spaces": False,
-        **named_tokens(tokenizer, config),
+        **{role: tokenizer.inner.id_to_token(i) for role, i in named_ids(tokenizer, config).items()},
     }
     return texts | {WHOLE: tokenizer.inner.to_str(), SETTINGS: json.dumps(settings, indent=2) + "\n"}
 

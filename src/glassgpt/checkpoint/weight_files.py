@@ -7,6 +7,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -127,7 +128,13 @@ def _open_safetensors(path: Path, status: os.stat_result) -> tuple[dict[str, Ten
 
     def read(name: str, rows: slice | None = None) -> np.ndarray:
         try:
-            return file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+            if rows is None:
+                return file.get_tensor(name)
+            # A slice by pread would read the whole tensor. The mapping is brief, so its pages never add up.
+            with suppress(OSError, SafetensorError), safe_open(path, "numpy", backend="mmap") as mapped:
+                if _version(path.stat()) == _version(status):
+                    return mapped.get_slice(name)[rows]
+            return file.get_tensor(name)[rows]
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from None
         finally:

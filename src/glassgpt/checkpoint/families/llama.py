@@ -45,7 +45,8 @@ def _read_qwen(keys: Keys) -> Keys:
         slides = any(kind != "full_attention" for kind in kinds)
     else:
         first = check_int("max_window_layers", keys.get("max_window_layers", 28), 0)
-        slides = keys.get("use_sliding_window") and first < check_int("num_hidden_layers", keys["num_hidden_layers"], 1)
+        layers = check_int("num_hidden_layers", keys["num_hidden_layers"], 1)
+        slides = bool(keys.get("use_sliding_window")) and first < layers
     return _read_attention(keys, keys.get("sliding_window", 4096) if slides else None)
 
 
