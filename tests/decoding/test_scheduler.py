@@ -5,25 +5,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from styles import styled
 from support import ALPHABET, character_tokenizer, random_module, tiny_model
 
 import glassgpt
-from glassgpt.cpu import backend as cpu
+from glassgpt.backend import Hook
+from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.nn import generate_text_simple
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def drafted():
-    """The tiny model with an int8 draft model that is used at every step, whatever the clock says."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "DRAFT_FROM", 0)
-        patch.setattr(cpu, "PATIENCE", 0)
-        lm = tiny_model()
-    lm.scheduler.drafting.controller.model_length = lambda *_: 5
-    return lm
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
@@ -56,14 +47,15 @@ settings = st.fixed_dictionaries(
         "frequency_penalty": st.just(0.5),
         "stop": st.sampled_from(["e", "ab"]),
         "ignore_eos": st.booleans(),
+        "edits": st.just([glassgpt.Edit("values", 0, head=1, add=0.5)]),
     },
 )
 
 
 @given(st.lists(st.text("ab", max_size=70), min_size=1, max_size=6), settings)
-def test_alone_batched_streamed_and_drafted_are_one_text(tiny, drafted, prompts, settings):
+def test_alone_batched_streamed_and_drafted_are_one_text(tiny, drafted, alone, prompts, settings):
     prompts = [*prompts, prompts[0] + "c", prompts[0]]
-    expected = [tiny_model(load={"drafts": False, "threads": 1}).generate(prompt, **settings) for prompt in prompts]
+    expected = [alone(prompt, **settings) for prompt in prompts]
     for lm in tiny, drafted:
         assert lm.generate_batch(prompts, **settings) == expected
         assert lm.generate(prompts[0], **settings) == expected[0]
@@ -134,7 +126,7 @@ def test_stop_strings_across_and_inside_tokens(gpt2, stop, text):
 
 @pytest.mark.parametrize(("ids", "pieces"), [([564, 250], [" ", "“"]), ([564], [" \ufffd"])])
 def test_a_character_split_between_tokens(gpt2, ids, pieces):
-    request = gpt2.request("a", Sampling(len(ids)))
+    request = Request([0], Sampling(len(ids)), gpt2.tokenizer)
     for token in ids:
         request.append(token)
     assert request.pieces == pieces
@@ -155,3 +147,62 @@ def test_overflowing_weights_are_an_error_not_nan():
     for call in lm.predict, lm.generate:
         with pytest.raises(glassgpt.GlassGPTError, match="not finite"):
             call("abc")
+
+
+def test_different_prompts_draw_independently_under_one_seed():
+    module = random_module()
+    module.out_head.weight.data.zero_()  # every token is as likely, so only the noise decides
+    lm = glassgpt.load(module, tokenizer=character_tokenizer())
+    texts = lm.generate_batch([[token, 1] for token in range(64)], 1, seed=1, top_k=None, ignore_eos=True)
+    assert len({text.ids[0] for text in texts}) > 30  # 42 are expected of 71
+
+
+def test_a_beginning_token_survives_sliding():
+    tokenizer = styled("llama3")
+    module = random_module(vocab_size=tokenizer.size, context_length=8)
+    window, expected = tokenizer.begin(tokenizer.encode("The owl")), []
+    for _ in range(20):
+        expected.append(int(module(torch.tensor([window]))[0, -1].argmax()))
+        window = window + expected[-1:]
+        if len(window) > 8:
+            window = window[:1] + window[-5:]
+    assert glassgpt.load(module, tokenizer=tokenizer).generate("The owl", 20, **GREEDY).ids == expected
+
+
+def test_a_steps_requests_share_one_call_of_their_reader(tiny):
+    calls = []
+
+    def reader(logits, targets):
+        calls.append(targets)
+        return np.split(logits.score([token for own in targets for token in own]).logprobs, len(targets))
+
+    prompts = [[1, 2, 3, 4], [5, 6, 7, 8]]
+    requests = [Request(ids, Sampling(0), tiny.tokenizer, score_from=2, reader=reader) for ids in prompts]
+    for ids, request in zip(prompts, tiny.scheduler.run(requests), strict=True):
+        logprobs = random_module()(torch.tensor([ids]))[0].log_softmax(-1).detach()
+        np.testing.assert_allclose(request.results[0], logprobs[[1, 2], ids[2:]], atol=1e-4)
+    assert calls == [[[3, 4], [7, 8]]]
+
+
+def test_one_requests_error_is_its_own(tiny, alone):
+    overflow = [Hook("residual", 1, lambda _, x: x.fill(np.nan))]
+    bad, good = (Request([1, 2], Sampling(9, seed=1), tiny.tokenizer, hooks=hooks) for hooks in (overflow, ()))
+    heard = []
+    tiny.scheduler.submit([bad, good], heard.append)
+    while tiny.scheduler.busy:
+        tiny.scheduler.step()
+    assert (bad.finish_reason, heard.count(bad)) == ("error", 1) and "not finite" in str(bad.error)
+    assert "".join(good.pieces) == alone([1, 2], 9, seed=1).text
+
+
+def test_an_edited_sequence_neither_takes_nor_leaves_a_prefix(drafted, alone):
+    prompt, edits = "The quick brown fox jumps", [glassgpt.Edit("values", 0, add=3.0)]
+    expected = [alone(prompt, 12, seed=1, edits=own) for own in (None, edits)]
+    assert expected[0] != expected[1]
+    for order in [0, 1, 0], [1, 0, 1]:
+        drafted.forget()
+        streams = [drafted.prepare(prompt, Sampling(12, seed=1), edits=(None, edits)[i]) for i in order]
+        assert list(drafted.run(streams)) == [expected[i] for i in order]
+        assert [drafted.generate(prompt, 12, seed=1, edits=(None, edits)[i]) for i in order] == [
+            expected[i] for i in order
+        ]
