@@ -111,8 +111,8 @@ class Logits(ABC):
         """[rows, V]"""
 
     @abstractmethod
-    def shortlists(self) -> list[tuple[Ids, Floats]]:
-        """For each row, ids in rising order and their logits: at least the SHORTLIST likeliest, with their ties."""
+    def shortlists(self, wishes: Sequence[Wish]) -> list[Shortlist]:
+        """For each row, at least the tokens that its wish asks for. The whole row, without `unlisted`, will do."""
 
     @abstractmethod
     def score(self, targets: Sequence[int], mask: Mask | None = None) -> TargetScores:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import random_module
 
 import glassgpt
-from glassgpt.backend import SHORTLIST, Hook, Segment
+from glassgpt.backend import SHORTLIST, Hook, Segment, Wish
 from glassgpt.config import ACTIVATIONS
 from glassgpt.cpu import CpuBackend, engine, target
 
@@ -114,7 +114,7 @@ def test_reductions_agree_with_the_whole_rows(precision, vocabulary):
     np.testing.assert_array_equal(scores.ranks, 1 + (rows > rows[chosen][:, None]).sum(1))
 
     found = []
-    for row, (ids, values) in zip(rows, logits.shortlists(), strict=True):
+    for row, (ids, values, _) in zip(rows, logits.shortlists([Wish()] * len(rows)), strict=True):
         np.testing.assert_array_equal(values, row[ids])
         assert (np.diff(ids) > 0).all()
         found.append(np.isin(np.argsort(-row)[:SHORTLIST], ids).mean())
@@ -125,7 +125,7 @@ def test_reductions_agree_with_the_whole_rows(precision, vocabulary):
 def test_a_uniform_model_keeps_all_its_ties():
     module = random_module(vocab_size=3000)
     module.out_head.weight.data.zero_()
-    [(ids, _)] = glassgpt.load(module).backend.forward([Segment(0, 0, [1], 1)]).shortlists()
+    [(ids, _, _)] = glassgpt.load(module).backend.forward([Segment(0, 0, [1], 1)]).shortlists([Wish()])
     assert ids.tolist() == list(range(3000))
 
 

@@ -61,7 +61,7 @@ def test_one_seed_one_text(precision, settings):
 def test_the_screened_head_finds_int8s_likeliest_tokens(text):
     lm = glassgpt.load("gpt2", "int8")
     logits = lm.backend.forward([glassgpt.backend.Segment(0, 0, text[:200], 200)])
-    pairs = zip(logits.array(), logits.shortlists(), strict=True)
-    found = np.array([np.isin(np.argsort(-row)[:50], ids) for row, (ids, _) in pairs])
+    pairs = zip(logits.array(), logits.shortlists([glassgpt.backend.Wish()] * 200), strict=True)
+    found = np.array([np.isin(np.argsort(-row)[:50], ids) for row, (ids, _, _) in pairs])
     assert found[:, :10].all()
     assert found.mean() > 0.999

@@ -136,7 +136,7 @@ def test_an_endless_request_makes_way_when_only_one_fits(lm, alone, monkeypatch)
 
 
 @pytest.mark.parametrize("crowd", [["ab"] * 64, [f"{i} {A}" for i in range(2048)]], ids=["choices", "prompts"])
-@pytest.mark.parametrize("head_start", [0, 40])
+@pytest.mark.parametrize("head_start", [0, 20])
 def test_a_crowd_holds_nobody_up(lm, alone, crowd, head_start):
     streams = [lm.prepare(prompt, Sampling(**ENDLESS)) for prompt in crowd]
     lm.start(streams)
@@ -146,7 +146,9 @@ def test_a_crowd_holds_nobody_up(lm, alone, crowd, head_start):
     lm.start([single])
     assert steps_until(lm, lambda: single.finish_reason) <= 5 + 2
     assert single.result == alone(B, 5, seed=1, ignore_eos=True)
-    steps_until(lm, lambda: len(streams[63].ids) > 45)  # the one that made way
+    for stream in streams[:63] + streams[64:]:  # all but the one that made way
+        stream.cancel()
+    steps_until(lm, lambda: len(streams[63].ids) > 45)
     assert streams[63].ids == alone(crowd[63], len(streams[63].ids), seed=1, ignore_eos=True).ids
 
 

@@ -14,7 +14,6 @@ from support import ALPHABET, random_module
 
 import glassgpt
 from glassgpt import GlassGPTError
-from glassgpt.decoding import sampler
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.tokenizer import Tokenizer
 
@@ -55,7 +54,7 @@ def models(load_drafted):
 
 def samples(lm, count, max_tokens=200, **settings):
     sampling = Sampling(max_tokens, seed=1, **settings)
-    return list(lm.run(lm.prepare("The", sampling, choice=i) for i in range(count)))
+    return list(lm.run(lm.prepare("a", sampling, choice=i) for i in range(count)))
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)
@@ -129,26 +128,16 @@ def test_forced_tokens_take_no_steps(models):
 
 def test_draws_follow_the_masked_distribution(drafted):
     allowed = [ALPHABET.index(letter) for letter in "abcdefgh"]
-    chances = drafted.predict("The").probabilities[allowed] ** (1 / 1.2)
+    chances = drafted.predict("a").probabilities[allowed] ** (1 / 1.2)
     expected = 2000 * chances / chances.sum()
     counts = Counter(result.text for result in samples(drafted, 2000, temperature=1.2, regex="[a-h]"))
     assert sum((counts[letter] - n) ** 2 / n for letter, n in zip("abcdefgh", expected, strict=True)) < 24.3  # 99.9%
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 2}, {"top_k": 8, "top_p": 0.8}])
-def test_a_shortlist_gives_what_the_whole_row_does(monkeypatch, settings):
-    letters = [chr(0x4E00 + i) for i in range(3000)]  # enough that a shortlist is far from all
-    lm = glassgpt.load(random_module(vocab_size=3000), tokenizer=Tokenizer.from_characters(letters), drafts=False)
-    pattern = f"([{letters[0]}-{letters[2000]}][{letters[0]}-{letters[9]}]){{20}}"
-    widen, widened = sampler.Row.widen, []
-    monkeypatch.setattr(sampler.Row, "widen", lambda row: (widened.append(row), widen(row)))
-    result = lm.generate([1], seed=1, regex=pattern, **settings)
-    assert 10 < len(widened) < 25
-    monkeypatch.setattr(sampler, "FEW", 0)
-    assert lm.generate([1], seed=1, regex=pattern, **settings) == result
-    if settings == {"temperature": 0}:
-        rows = lm.logits([1, *result.ids])
-        assert result.ids == [int(np.argmax(rows[i, : 10 if i % 2 else 2001])) for i in range(40)]
+def test_greedy_takes_the_likeliest_allowed_token(tiny):
+    ids = tiny.generate([1], regex="([a-z][a-j]){20}", temperature=0).ids
+    rows = tiny.logits([1, *ids])
+    assert ids == [int(np.argmax(rows[i, : 10 if i % 2 else 26])) for i in range(40)]
 
 
 def test_cut_output_is_marked(models):

@@ -1,10 +1,12 @@
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
-from support import tiny_model
+from support import ALPHABET, character_tokenizer, random_module, tiny_model
 
 import glassgpt
+from glassgpt.backend import Samples
 from glassgpt.decoding.controller import LENGTHS, Controller, Timings
 from glassgpt.errors import GlassGPTWarning
 
@@ -95,14 +97,20 @@ def test_guesses_come_from_no_other_sequence():
     assert counts[0] == counts[1] < 25
 
 
-def test_guesses_also_come_from_the_table_of_samples():
-    lm = tiny_model()
+def test_guesses_also_come_from_the_models_samples():
+    """With no attention and no positions, the last token decides the next, so a table of one-token keys knows all."""
+    module = random_module()
+    for tensor in module.pos_emb.weight, *(block.attn.out_proj.weight for block in module.trf_blocks):
+        tensor.data.zero_()
+    lm, size = glassgpt.load(module, tokenizer=character_tokenizer()), len(ALPHABET)
+    expected = lm.generate("a", 60, seed=1, ignore_eos=True)
+    keys, ids = np.array([(-1, token) for token in range(size)]), np.tile(np.arange(size), (size, 1))
+    samples = Samples(keys, ids, np.concatenate([lm.logits([token]) for token in range(size)]))
+    lm = glassgpt.load(module, tokenizer=character_tokenizer())
+    lm.backend.samples = lambda: samples
     lm.scheduler.drafting.controller.price_of_a_row = lambda _: 0.0
-    tokens = [*range(8), *lm.generate(list(range(8)), 50, seed=1, ignore_eos=True).ids]
-    lm.scheduler.drafting.guesswork.samples = {tuple(tokens[i : i + 8]): tokens[i + 8] for i in range(50)}
-    before = lm.activity.drafts_kept
-    assert lm.generate(tokens[:8], 50, seed=1, ignore_eos=True).ids == tokens[8:]
-    assert lm.activity.drafts_kept - before > 40
+    assert lm.generate("a", 60, seed=1, ignore_eos=True) == expected
+    assert lm.activity.drafts_kept > 50
 
 
 def test_an_edited_sequence_never_meets_the_draft_model(drafted, monkeypatch):

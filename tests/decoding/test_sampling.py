@@ -51,7 +51,7 @@ def test_the_same_distribution_as_transformers(seed, temperature, top_k, top_p, 
     sampling = Sampling(1, temperature, top_k, top_p, min_p, 1.3, logit_bias={5: 4})
     penalties = Penalties(sampling, prompt, 200)
     penalties.append(generated[1])
-    found = sampling.probabilities(penalties.apply(row, drafts=generated[:1]))
+    found = sampling.probabilities(penalties.apply(np.arange(200), row, drafts=generated[:1]))
     np.testing.assert_allclose(found, expected.softmax(-1)[0], atol=1e-5)
 
 
@@ -60,7 +60,7 @@ def test_presence_and_frequency_penalties_count_generated_tokens_and_drafts_only
     penalties, tokens = Penalties(Sampling(presence_penalty=1, frequency_penalty=0.5), [0], 3), [1, 2, 2]
     for token in tokens[:written]:
         penalties.append(token)
-    assert penalties.apply(np.zeros(3, np.float32), tokens[written:]).tolist() == [0, -1.5, -2]
+    assert penalties.apply(np.arange(3), np.zeros(3, np.float32), tokens[written:]).tolist() == [0, -1.5, -2]
 
 
 def test_a_penalty_keeps_no_more_for_a_longer_text():

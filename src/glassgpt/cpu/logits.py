@@ -66,7 +66,7 @@ class OutputLayer:
 
     def _lists(self, wishes: Sequence[Wish], rows: int) -> Shortlists:
         spans = list(pairwise(accumulate((len(wish.named) for wish in wishes), initial=0)))
-        named = np.concatenate([wish.named for wish in wishes], dtype=np.int64) if spans and spans[-1][1] else NO_IDS
+        named = np.concatenate([NO_IDS, *(wish.named for wish in wishes if len(wish.named))], dtype=np.int64)
         too_many = any(stop - start > self.size for start, stop in spans)
         if len(wishes) != rows or too_many or (len(named) and not 0 <= named.min() <= named.max() < self.size):
             raise IndexError("a shortlist needs one wish for each row, naming distinct tokens of the vocabulary")
@@ -101,9 +101,7 @@ class CpuLogits(Logits):
     def array(self) -> Floats:
         return self.layer.logits(self.hidden)
 
-    def shortlists(self, wishes: Sequence[Wish] | None = None) -> list[Shortlist]:
-        if wishes is None:
-            return [one[:2] for one in self.layer.shortlists(self.hidden, [Wish()] * len(self.hidden))]
+    def shortlists(self, wishes: Sequence[Wish]) -> list[Shortlist]:
         return self.layer.shortlists(self.hidden, wishes)
 
     def score(self, targets: Sequence[int], mask: Mask | None = None) -> TargetScores:

@@ -133,7 +133,7 @@ class Batch:
         request, prefix = window.request, window.reusable
         answers = request.sampling.max_tokens > 0 and not request.started
         slot = self.slots.take(prefix, window.room, self.busy_slots, caller.number, replaces=answers)
-        new = Running(caller, window, slot)
+        new = Running(caller, window, slot, self.backend.config.vocab_size)
         slot.private, slot.prompt_length = bool(new.hooks), min(request.prompt_length, window.length)
         for other in self.running:
             if prefix and not (other.decoding or other.leader or other.hooks):

@@ -41,8 +41,9 @@ class Allowed(NamedTuple):
 class Constraint:
     """One sequence's place in a grammar. What it works out for drafts is kept for when they are checked."""
 
-    def __init__(self, grammar: str, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, grammar: str, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._ends, self._size = [token for token in tokenizer.eos_ids if token < vocabulary], vocabulary
+        self._spelled = min(vocabulary, tokenizer.size)  # the model's ids that the tokenizer has too
         self._start = _compile(grammar, _vocabulary(tokenizer))
         self._matcher = self._start.deep_copy()
         self._written: list[int] = []
@@ -63,7 +64,7 @@ class Constraint:
         del self._allowed[0]
 
     def _roll_back(self, length: int) -> None:
-        undone = [token for token in self._drafts[length:] if token not in self._tokenizer.eos_ids]
+        undone = [token for token in self._drafts[length:] if token not in self._ends]
         del self._drafts[length:], self._allowed[length + 1 :]
         if self._matcher.is_error():  # a draft led to a dead end, and a matcher never recovers
             self._matcher = self._start.deep_copy()
@@ -73,7 +74,7 @@ class Constraint:
 
     def _consume(self, token: int) -> None:
         self._drafts.append(token)
-        if token in self._tokenizer.eos_ids:
+        if token in self._ends:
             self._allowed.append(Allowed())
             return
         self._matcher.consume_token(token)
@@ -84,15 +85,15 @@ class Constraint:
             self._allowed.append(self._ask())
 
     def _ask(self) -> Allowed:
-        matcher, size, ends = self._matcher, self._tokenizer.size, list(self._tokenizer.eos_ids)
+        matcher, ends = self._matcher, self._ends
         if not matcher.is_stopped() and (forced := matcher.compute_ff_tokens()):
-            writable = max(forced) < size and set(ends).isdisjoint(forced)
+            writable = max(forced) < self._spelled and set(ends).isdisjoint(forced)
             return Allowed(forced) if writable else Allowed(error=UNWRITABLE)
-        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), count=self._size, bitorder="little")
         if matcher.is_error():
             return Allowed(error=_explain(matcher.get_error()))
-        mask, may_end = bits[:size].view(np.bool_), matcher.is_accepting()
-        mask[ends] = False
+        mask, may_end = bits.view(np.bool_), matcher.is_accepting()
+        mask[ends] = mask[self._spelled :] = False
         if not mask.any():
             return Allowed() if may_end else Allowed(error=UNWRITABLE)
         mask[ends] = may_end
@@ -103,7 +104,7 @@ def forced_opening(grammar: str, tokenizer: Tokenizer) -> Sequence[int]:
     """The tokens that come before the first choice, if there is one. Refuses a grammar that cannot be begun."""
     last = _openings.get(tokenizer)
     if last is None or last[0] != grammar:
-        constraint = Constraint(grammar, tokenizer)
+        constraint = Constraint(grammar, tokenizer, tokenizer.size)
         opening = constraint.after().forced
         then = constraint.after(opening)
         if then.error or (then.complete and not opening):

@@ -7,12 +7,12 @@ from itertools import islice
 
 import numpy as np
 
-from glassgpt.backend import Backend, Segment
+from glassgpt.backend import Backend, Segment, Shortlist
 from glassgpt.decoding import recall
 from glassgpt.decoding.controller import LEAST_CHANCE, Controller
 from glassgpt.decoding.recall import Guess, Guesswork, Recall
 from glassgpt.decoding.running import Running, Work
-from glassgpt.decoding.sampler import Row, fetch_rows
+from glassgpt.decoding.sampler import fetch_rows
 from glassgpt.errors import GlassGPTError, warn
 
 DRAFT_ROWS = 4  # rows that cost the draft model little more than one
@@ -50,13 +50,14 @@ class Drafting:
         controller.begin()
         self._batch, self._guesses = batch, {}
         longest, floor = controller.longest(len(batch)), controller.price_of_a_row(len(batch))
-        limits = {}
+        drafter, limits = self.backend.drafter(), {}
+        self.guesswork.use_samples_of(drafter or self.backend)
         for one in batch:
             limit = min(longest, one.request.tokens_left - 1, one.slot.room - one.window.length)
             if limit > 0:
                 self._guesses[one] = self._recall(one).guess((), limit, floor)
             limits[one] = 0 if one.hooks else limit  # hooks belong to the real model
-        if max(limits.values()) > 0 and (drafter := self.backend.drafter()):
+        if drafter and max(limits.values()) > 0:
             chances = [guess.chance for guesses in self._guesses.values() for guess in guesses]
             if length := controller.model_length(list(limits.values()), chances):
                 self._guesses = {}
@@ -88,15 +89,15 @@ class Drafting:
         while batch and not doubtful.issuperset(batch):
             # The draft model in its turn checks free guesses, and so often writes two tokens or more in a pass.
             spare = DRAFT_ROWS // len(batch) - 1
-            guesses, segments, short = [], [], []
+            guesses, segments, wishes = [], [], []
             for one in batch:
                 own = self._recall(one).guess(one.drafts, min(spare, counts[one] - len(one.drafts) - 1), LEAST_CHANCE)
                 start = one.window.length + len(one.drafts) - len(unread[one])
-                tokens = unread[one] + [guess.token for guess in own]
+                guessed = [guess.token for guess in own]
                 guesses.append(own)
-                segments.append(Segment(one.slot.index, start, tokens, len(own) + 1))
-                short += [one.sampler.short_drafts] * (len(own) + 1)
-            rows = iter(fetch_rows(drafter.forward(segments), range(len(short)), short))
+                segments.append(Segment(one.slot.index, start, unread[one] + guessed, len(own) + 1))
+                wishes += one.sampler.wishes(one.drafts + guessed, len(own) + 1)
+            rows = iter(fetch_rows(drafter.forward(segments), range(len(wishes)), wishes))
             for one, own in zip(batch, guesses, strict=True):
                 try:
                     if not _extend(one, list(islice(rows, len(own) + 1)), own):
@@ -110,11 +111,11 @@ class Drafting:
             batch = [one for one in batch if len(one.drafts) < counts[one] and one.sampler.may_go_on(one.drafts)]
 
 
-def _extend(one: Running, rows: list[Row], guesses: list[Guess]) -> bool:
+def _extend(one: Running, rows: list[Shortlist], guesses: list[Guess]) -> bool:
     """Add the draft model's tokens. Returns False after a near tie: further drafts would too often be wasted."""
     sampler, sure = one.sampler, True
     for right, row in enumerate(rows):
-        ids, scores = sampler.noise.add_to(sampler.options(row, one.drafts, exact=False), one.drafts)
+        ids, scores = sampler.noise.add_to(sampler.options(row, one.drafts), one.drafts)
         one.drafts.append(int(ids[scores.argmax()]))
         if not sampler.sampling.greedy:
             sure &= _leads_by(scores, CLOSE / sampler.sampling.temperature)

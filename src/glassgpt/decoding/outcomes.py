@@ -2,9 +2,9 @@
 
 from itertools import islice
 
-from glassgpt.backend import Logits
+from glassgpt.backend import Logits, Shortlist, Wish
 from glassgpt.decoding.running import Running, Work
-from glassgpt.decoding.sampler import Row, fetch_rows
+from glassgpt.decoding.sampler import fetch_rows
 from glassgpt.errors import GlassGPTError
 
 
@@ -12,7 +12,7 @@ def hand_out(plan: list[Work], logits: Logits) -> list[int]:
     """Score prompt tokens and draw new ones. Returns how many of each sequence's drafts were kept."""
     scored: list[tuple[Work, range]] = []
     indices: list[int] = []
-    short: list[bool] = []
+    wishes: list[Wish | None] = []
     start = 0
     for work in plan:
         if work.targets:
@@ -20,10 +20,13 @@ def hand_out(plan: list[Work], logits: Logits) -> list[int]:
         start += work.segment.rows
         if work.draws:
             indices += range(start - work.draws, start)
-            short += [work.sequence.sampler.short] * work.draws
+            if work.sequence.request.alternatives is None:
+                wishes += work.sequence.sampler.wishes(work.sequence.drafts, work.draws)
+            else:
+                wishes += [None] * work.draws
     if scored:
         _score(scored, logits)
-    rows, kept = iter(fetch_rows(logits, indices, short)), []
+    rows, kept = iter(fetch_rows(logits, indices, wishes)), []
     for one, segment, _, draws in plan:
         kept.append(_draw(one, list(islice(rows, draws))))
         # Last, so that a slot never gets ahead of the results: rows that an interrupt loses are computed again.
@@ -42,7 +45,7 @@ def _score(scored: list[tuple[Work, range]], logits: Logits) -> None:
             work.sequence.request.add_result(len(work.targets), result)
 
 
-def _draw(one: Running, rows: list[Row]) -> int:
+def _draw(one: Running, rows: list[Shortlist]) -> int:
     """Draw a token from each row for as long as the drafts were right. Returns how many were."""
     if not rows or one.request.finish_reason:
         return 0

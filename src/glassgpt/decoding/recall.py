@@ -1,19 +1,20 @@
 """Free guesses (n-gram lookup): after the same few tokens, the model will probably think much as it did last time."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from glassgpt.backend import Backend, Floats, Ids
 from glassgpt.decoding.controller import Acceptance
 from glassgpt.decoding.sampler import Sampler
 from glassgpt.decoding.sampling import Options
 
-KEYS = (8, 3, 2, 1)  # how many last tokens to match, best first
+KEYS, SAMPLE_KEYS = (8, 3, 2, 1), (2, 1)  # how many last tokens to match, best first
 WIDEST = 256  # options; of a wider choice, only the outcome is kept
 
-# From a run of tokens to what came next: a token, or the options that the model drew from. Drawing from remembered
-# options with the present noise is right far more often than repeating the token that was drawn then.
-Table = Mapping[tuple[int, ...], Options | int]
+Kind = tuple[str, int, bool]  # of a guess: what it was made from, how many tokens matched, and whether it is greedy
 
 
 class Guess(NamedTuple):
@@ -26,12 +27,25 @@ class Guesswork:
     """What all sequences share. It holds nobody's text, which the speed of another's answer could reveal."""
 
     def __init__(self) -> None:
-        self.samples: Table = {}  # from text that the model wrote unprompted; read only
-        self.kinds: dict[tuple[int, bool, bool, bool], Acceptance] = defaultdict(Acceptance)
+        self.kinds: dict[Kind, Acceptance] = defaultdict(Acceptance)
+        self.samples: dict[tuple[int, ...], tuple[Ids, Floats]] = {}  # predictions in text that it wrote unprompted
+        self._source: Backend | None = None
+
+    def use_samples_of(self, backend: Backend) -> None:
+        if backend is not self._source:
+            if samples := backend.samples():
+                keys = (tuple(token for token in key if token >= 0) for key in samples.keys.tolist())
+                predictions = zip(samples.ids.astype(np.int64), samples.logits, strict=True)
+                self.samples = dict(zip(keys, predictions, strict=True))
+            self._source = backend
 
 
 class Recall:
-    """One sequence's guesses, from the text in its own window."""
+    """One sequence's guesses. It maps runs of its own tokens to what came next: a token, or the model's options.
+
+    Drawing from remembered options with the present noise is right far more often than repeating the token that was
+    drawn then.
+    """
 
     def __init__(self, shared: Guesswork, sampler: Sampler, window: list[int]) -> None:
         self._shared, self._sampler, self._tokens = shared, sampler, sampler.request.tokens
@@ -71,14 +85,23 @@ class Recall:
         return guesses
 
     def _look_up(self, recent: tuple[int, ...]) -> tuple[Options | int, Acceptance] | None:
-        own, samples = self._own, self._shared.samples
+        """The longest match in its own text or that in the samples, whichever kind has been right more often."""
+        shared, sampling, match = self._shared, self._sampler.sampling, None
         for length in KEYS:
-            key = recent[-length:]
-            if key in own or key in samples:
-                found = own[key] if key in own else samples[key]
-                kind = length, key in own, isinstance(found, int), self._sampler.sampling.greedy
-                return found, self._shared.kinds[kind]
-        return None
+            if (found := self._own.get(recent[-length:])) is not None:
+                source = "token" if isinstance(found, int) else "options"
+                match = found, shared.kinds[source, length, sampling.greedy]
+                break
+        for length in SAMPLE_KEYS:
+            if prediction := shared.samples.get(recent[-length:]):
+                kind = shared.kinds["samples", length, sampling.greedy]
+                if match and match[1].rate >= kind.rate:
+                    kind.forgive()
+                    return match
+                if match:
+                    match[1].forgive()
+                return sampling.filter(*prediction), kind
+        return match
 
 
 def record(guesses: list[Guess], right: int) -> None:

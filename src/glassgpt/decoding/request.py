@@ -131,8 +131,6 @@ class Request:
         """What the reader made of each chunk of the prompt."""
         return [result for _, result in self._results]
 
-    scores = results
-
     @property
     def logprobs(self) -> list[TokenLogprob]:
         """The scored prompt tokens', then the generated tokens'."""

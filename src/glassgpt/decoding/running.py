@@ -69,8 +69,8 @@ class Window:
 class Running:
     """Nothing here is a result: a request can lose its slot at any step, and go on later with the same text."""
 
-    def __init__(self, caller: Caller, window: Window, slot: Slot) -> None:
-        self.caller, self.request, self.slot = caller, window.request, slot
+    def __init__(self, caller: Caller, window: Window, slot: Slot, vocabulary: int) -> None:
+        self.caller, self.request, self.slot, self._vocabulary = caller, window.request, slot, vocabulary
         self._sampler: Sampler | None = None
         self.began = len(self.request.tokens)
         self.leader: Running | None = None  # who is reading a prefix that this one will copy,
@@ -90,7 +90,7 @@ class Running:
     @property
     def sampler(self) -> Sampler:
         if self._sampler is None:
-            self._sampler = Sampler(self.request)
+            self._sampler = Sampler(self.request, self._vocabulary)
         return self._sampler
 
     @property

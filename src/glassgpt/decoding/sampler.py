@@ -1,45 +1,33 @@
-"""Choosing one sequence's tokens: the bias and penalties, the grammar's mask, the filters, then the noise."""
+"""Choosing one sequence's tokens: the bias and penalties, the grammar's mask, the filters, then the noise.
+
+A whole row of logits is seldom needed. The back end is asked for a shortlist that holds every token that could be drawn.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from glassgpt.backend import SHORTLIST, Floats, Ids, Logits, Mask
+from glassgpt.backend import SHORTLIST, Floats, Logits, Shortlist, Wish
 from glassgpt.decoding.constraint import Constraint, refusal
 from glassgpt.decoding.noise import Noise
 from glassgpt.decoding.penalties import Penalties
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Options
 
-FEW = 8  # the largest top_k that a shortlist usually still settles after a mask
-CLEAR_LEAD = 2.0  # logits above the end of the shortlist, by which a draft may take it to hold all that matters
+LIKELIEST = Wish()
+TEMPERATURES = 0.01, 100  # between these, a back end's float32 weights are good enough to pick the lucky tokens
+LEAST_TOP_P = 0.5  # the lucky tokens miss the winner with a chance of e^(-LUCK × top_p)
 
 
-class Row:
-    """A row of logits, or at first only its shortlist."""
-
-    __slots__ = "_index", "_source", "ids", "logits", "short"
-
-    def __init__(self, source: Logits, index: int, ids: Ids, logits: Floats, short: bool) -> None:
-        self._source, self._index = source, index
-        self.ids, self.logits, self.short = ids, logits, short
-
-    def widen(self) -> None:
-        self.logits = self._source.select([self._index]).array()[0]
-        self.ids, self.short = np.arange(len(self.logits)), False
-
-
-def fetch_rows(logits: Logits, indices: Sequence[int], short: Sequence[bool]) -> list[Row]:
-    """Get the shortlist of each row for which `short` is true, and the whole of the others."""
-    rows: dict[int, Row] = {}
-    if narrow := [index for index, is_short in zip(indices, short, strict=True) if is_short]:
-        for index, (ids, values) in zip(narrow, logits.select(narrow).shortlists(), strict=True):
-            rows[index] = Row(logits, index, ids, values, True)
-    if wide := [index for index in indices if index not in rows]:
-        array = logits.select(wide).array()
+def fetch_rows(logits: Logits, indices: Sequence[int], wishes: Sequence[Wish | None]) -> list[Shortlist]:
+    """The shortlists of some rows or, where the wish is None, the whole row."""
+    rows: dict[int, Shortlist] = {}
+    if short := {index: wish for index, wish in zip(indices, wishes, strict=True) if wish is not None}:
+        rows.update(zip(short, logits.select(list(short)).shortlists(list(short.values())), strict=True))
+    if whole := [index for index in indices if index not in short]:
+        array = logits.select(whole).array()
         ids = np.arange(array.shape[1])
-        for index, values in zip(wide, array, strict=True):
-            rows[index] = Row(logits, index, ids, values, False)
+        rows.update((index, Shortlist(ids, row)) for index, row in zip(whole, array, strict=True))
     return [rows[index] for index in indices]
 
 
@@ -49,38 +37,37 @@ class Sampler:
     A method that takes `drafts` answers for the token that follows the request's tokens and then those.
     """
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, vocabulary: int) -> None:
+        self.request, self._vocabulary = request, vocabulary
         self.sampling = sampling = request.sampling
-        prompt, size = request.tokens[: request.prompt_length], request.tokenizer.size
-        self.noise = Noise(request.seed, prompt, size)
-        self.penalties = Penalties(sampling, prompt, size) if sampling.adjusts_logits else None
-        self.constraint = Constraint(sampling.grammar, request.tokenizer) if sampling.grammar else None
-        self._top_k = 1 if sampling.greedy else sampling.top_k or 0
-        # Whether to start from shortlists. One that does not settle the choice costs another pass over the head.
-        self.short_drafts = sampling.fits_shortlist
-        self.short = self.short_drafts and request.alternatives is None and (not self.constraint or self._top_k <= FEW)
+        prompt = request.tokens[: request.prompt_length]
+        self.noise = Noise(request.seed, prompt, vocabulary)
+        self.penalties = Penalties(sampling, prompt, vocabulary) if sampling.penalises or sampling.logit_bias else None
+        self.constraint = Constraint(sampling.grammar, request.tokenizer, vocabulary) if sampling.grammar else None
+        self._few = sampling.greedy or 0 < (sampling.top_k or 0) <= SHORTLIST  # whether the likeliest few decide
         for token in request.generated:
             self._note(token)
 
-    def options(self, row: Row, drafts: Sequence[int] = (), exact: bool = True) -> Options:
-        """The tokens that may be drawn, and their log-weights. A draft need not be `exact`."""
-        mask = None
+    def wishes(self, drafts: list[int], rows: int) -> list[Wish | None]:
+        """For the last `rows` of the rows that end with the one after `drafts`."""
+        if self._few and not (self.penalties or self.constraint):
+            return [LIKELIEST] * rows
+        return [self._wish(drafts[:length]) for length in range(len(drafts) + 1 - rows, len(drafts) + 1)]
+
+    def options(self, row: Shortlist, drafts: Sequence[int] = ()) -> Options:
+        """The tokens that may be drawn, and their log-weights."""
+        ids, logits, unlisted = row
         if self.constraint:
             forced, mask, error = self.constraint.after(drafts)
             if forced:
                 return np.array(forced[:1]), np.zeros(1)
             if mask is None:
                 raise refusal(error)
-            if row.short and not self._settles(row, mask, exact):
-                row.widen()
-        ids, logits = row.ids, row.logits
+            allowed = np.flatnonzero(mask[ids])
+            ids, logits = ids[allowed], logits[allowed]
         if self.penalties:
-            logits = self.penalties.apply(logits, drafts)
-        if mask is not None:
-            kept = mask[ids] if row.short else mask[: len(ids)]
-            ids, logits = ids[kept], logits[kept]
-        return self.sampling.filter(ids, logits)
+            logits = self.penalties.apply(ids, logits, drafts)
+        return self.sampling.filter(ids, logits, unlisted)
 
     def draw(self, options: Options, drafts: Sequence[int] = ()) -> int:
         ids, scores = self.noise.add_to(options, drafts)
@@ -111,10 +98,22 @@ class Sampler:
         if self.constraint:
             self.constraint.append(token)
 
-    def _settles(self, row: Row, mask: Mask, exact: bool) -> bool:
-        """Whether a shortlist holds the top-k of the allowed tokens. Every token outside it is below its floor."""
-        place = min(SHORTLIST, len(row.logits))
-        floor, allowed = np.partition(row.logits, -place)[-place], row.logits[mask[row.ids]]
-        if not exact and (allowed >= floor + CLEAR_LEAD).any():
-            return True
-        return np.count_nonzero(allowed >= floor) >= self._top_k or len(allowed) == np.count_nonzero(mask)
+    def _wish(self, drafts: list[int]) -> Wish | None:
+        """Name the tokens whose logits are to change or be masked. The likeliest and the lucky are among the rest."""
+        sampling, changed = self.sampling, self.penalties.affected(drafts) if self.penalties else None
+        if self.constraint:
+            mask = self.constraint.after(drafts).mask
+            if mask is None:
+                return LIKELIEST  # there is no choice
+            if 2 * np.count_nonzero(mask) <= len(mask):
+                return Wish(np.flatnonzero(mask))  # so all that is allowed is listed, whatever the settings
+            changed = ~mask if changed is None else changed | ~mask
+        named = () if changed is None else np.flatnonzero(changed)
+        if self._few:
+            return Wish(named)
+        if sampling.top_k or sampling.min_p or not TEMPERATURES[0] <= sampling.temperature <= TEMPERATURES[1]:
+            return None
+        weigh = sampling.top_p is not None and sampling.top_p < 1
+        if weigh and (changed is not None or (sampling.top_p or 0) < LEAST_TOP_P):
+            return None
+        return Wish(named, sampling.temperature, self.noise.multiplier(drafts), weigh)

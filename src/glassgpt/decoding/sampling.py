@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassgpt.backend import SHORTLIST, Floats, Ids
+from glassgpt.backend import Floats, Ids
 from glassgpt.decoding.schemas import write_grammar
 from glassgpt.errors import GlassGPTError, check_int, check_number
 from glassgpt.flags import Flag
@@ -81,17 +81,14 @@ class Sampling:
         return self.temperature < 1e-12
 
     @property
-    def adjusts_logits(self) -> bool:
-        repeats = self.repetition_penalty not in (None, 1)
-        return bool(repeats or self.logit_bias or self.presence_penalty or self.frequency_penalty)
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty)
 
-    @property
-    def fits_shortlist(self) -> bool:
-        """Whether the likeliest few logits decide the outcome."""
-        return not self.adjusts_logits and (self.greedy or 0 < (self.top_k or 0) <= SHORTLIST)
+    def filter(self, ids: Ids, logits: Floats, unlisted: Doubles | None = None) -> Options:
+        """Apply temperature, top-k, top-p and min-p. Returns the ids left and their log-weights, the largest 0.
 
-    def filter(self, ids: Ids, logits: Floats) -> Options:
-        """Apply temperature, top-k, top-p and min-p. Returns the ids left and their log-weights, the largest 0."""
+        unlisted: a `Shortlist`'s, if top-p is the only filter and there are more tokens than these.
+        """
         best = logits.argmax() if len(logits) else None
         if best is None or not np.isfinite(logits[best]):
             raise GlassGPTError("the model's logits are not finite; its weights, or an edit, are too large for float32")
@@ -103,7 +100,10 @@ class Sampling:
             ids, logits = ids[kept], logits[kept]
         weights = (logits.astype(np.float64) - peak) / self.temperature
         if self.top_p is not None and self.top_p < 1:
-            nucleus = find_nucleus(np.exp(weights), self.top_p)
+            if unlisted is None:
+                nucleus = find_nucleus(np.exp(weights), self.top_p)
+            else:
+                nucleus = listed_nucleus(np.exp(weights), unlisted, self.top_p)
             ids, weights = ids[nucleus], weights[nucleus]
         if self.min_p:
             kept = weights >= np.log(self.min_p) - ROUNDING
@@ -132,6 +132,15 @@ def find_nucleus(weights: Doubles, top_p: float) -> Ids:
     count = min(int(np.searchsorted(descending.cumsum(), (top_p - ROUNDING) * total)) + 1, len(likely))
     above, tied = (likely[compare(weights[likely], descending[count - 1])] for compare in (np.greater, np.equal))
     return np.concatenate([above, tied[: count - len(above)]])
+
+
+def listed_nucleus(weights: Doubles, unlisted: Doubles, top_p: float) -> Ids:
+    """Those of a shortlist's tokens that `find_nucleus` would find in the whole row."""
+    order = np.argsort(-weights, kind="stable")
+    descending = weights[order]
+    reached = descending.cumsum()
+    likelier = reached - descending + unlisted[1:][order]
+    return order[likelier < (top_p - ROUNDING) * (reached[-1] + unlisted[0])]
 
 
 def log_softmax(row: Floats) -> Doubles:

@@ -16,7 +16,7 @@ from glassgpt.backend import Backend, Floats, Hook, Logits
 from glassgpt.decoding.batch import Batch
 from glassgpt.decoding.drafting import Drafting
 from glassgpt.decoding.outcomes import hand_out
-from glassgpt.decoding.request import NO_EDITS, LogprobReader, Request, read_arrays
+from glassgpt.decoding.request import NO_EDITS, Request, read_arrays
 from glassgpt.decoding.running import Caller, Work
 from glassgpt.decoding.sampling import READ_ONLY
 from glassgpt.decoding.turns import Turns
@@ -113,8 +113,6 @@ class Scheduler:
             self._join(caller)
             while True:
                 for request in islice(source, 8 * self.backend.slots - len(pending)):
-                    if request.alternatives is None and isinstance(request.reader, LogprobReader):
-                        request.reader = self._old_scores
                     pending.append(request)
                     caller.waiting.append(request)
                 if not pending:
@@ -148,13 +146,6 @@ class Scheduler:
     def last_logits(self, prompts: Iterable[list[int]]) -> Iterator[Floats]:
         """The logits after each prompt, lazily and in order."""
         return (request.results[0][0] for request in self.run(_logits_request(tokens, 1) for tokens in prompts))
-
-    mask = None
-
-    def _old_scores(self, logits: Logits, targets: list[list[int]]) -> list:
-        scores = logits.score([target for own in targets for target in own], self.mask)
-        cuts = np.cumsum([len(own) for own in targets[:-1]], dtype=np.int64)
-        return [scores._make(part) for part in zip(*(np.split(column, cuts) for column in scores), strict=True)]
 
     def _join(self, caller: Caller) -> None:
         caller.served = self.batch.steps

@@ -59,7 +59,9 @@ class Slots:
     @property
     def budget(self) -> int:
         """This model's share of the process's budget. Every model gets room for equally many full windows."""
-        models = [slots for reference in _alive.copy() if (slots := reference())]
+        if self.backend.cache_budget is not None:
+            return self.backend.cache_budget
+        models = [slots for ref in _alive.copy() if (slots := ref()) and slots.backend.cache_budget is None]
         whole = memory.cache_budget(sum(slots.backend.weight_bytes for slots in models))
         return whole * self._full // max(1, sum(slots._full for slots in models))
 

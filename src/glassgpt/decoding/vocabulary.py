@@ -8,12 +8,12 @@ a Python callback, but Ctrl-C inside that is lost in a Rust panic.)
 import json
 from typing import TYPE_CHECKING, Any
 
-from glassgpt.tokenizer import _BYTE_OF, Tokenizer
+from glassgpt.tokenizer import BYTE_OF, Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
