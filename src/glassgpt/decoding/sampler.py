@@ -1,6 +1,6 @@
 """Choosing one sequence's tokens: the bias and penalties, the grammar's mask, the filters, then the noise.
 
-A whole row of logits is seldom needed. The back end is asked for a shortlist that holds every token that could be drawn.
+A whole row of logits is seldom needed. The back end gives a shortlist that holds every token that could be drawn.
 """
 
 from collections.abc import Sequence

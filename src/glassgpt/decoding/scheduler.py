@@ -210,8 +210,16 @@ class Scheduler:
 
 def _logits_request(tokens: list[int], rows: int, edits: Edits = NO_EDITS, hooks: Sequence[Hook] = ()) -> Request:
     prompt = [*tokens, 0]  # a stand-in for the last row to predict
-    first = len(prompt) - rows
-    return Request(prompt, READ_ONLY, IDS_ONLY, score_from=first, reader=read_arrays, edits=edits, hooks=hooks)
+    return Request(
+        prompt,
+        READ_ONLY,
+        IDS_ONLY,
+        score_from=len(prompt) - rows,
+        reader=read_arrays,
+        edits=edits,
+        hooks=hooks,
+        dropped=edits.dropped,
+    )
 
 
 def _schedulers() -> list[Scheduler]:
