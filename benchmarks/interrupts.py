@@ -12,6 +12,7 @@ import faulthandler
 import random
 import signal
 import string
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -102,23 +103,33 @@ def main():
     arguments = parser.parse_args()
     trials, began, landed, seconds = Trials(arguments.seed), time.perf_counter(), 0, {}
     faulthandler.enable()
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    armed = False
+
+    def ring(*_):
+        if armed:  # a signal can arrive a little after its timer is stopped
+            raise KeyboardInterrupt
 
     def interrupt(job, function):
         """At a random moment within the time that the job takes, which is learnt from runs that are not hit."""
+        nonlocal armed
         usual = seconds.get(job, 1.0)
         start = time.perf_counter()
         try:
+            armed = True
             signal.setitimer(signal.ITIMER_REAL, trials.random.uniform(1e-6, usual))
             function()
         finally:
+            armed = False
             signal.setitimer(signal.ITIMER_REAL, 0)
         seconds[job] = min(usual, 1.5 * (time.perf_counter() - start))
 
+    signal.signal(signal.SIGALRM, ring)
     with ThreadPoolExecutor(1) as other_thread:
         while landed < arguments.count:
             faulthandler.dump_traceback_later(120, exit=True)  # a hang
             landed += trials.run(interrupt, other_thread)
+            if landed % 500 == 0:
+                print(f"{landed:,}", end=" ", file=sys.stderr, flush=True)
     print(f"{landed:,} interrupts in {time.perf_counter() - began:.0f} s: no crash, hang or changed text")
 
 

@@ -147,6 +147,12 @@ def test_cut_output_is_marked(models):
         assert (result.ids, result.finish_reason) == (whole.ids[:count], "length" if count < len(whole.ids) else "stop")
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(models):
+    links = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(1999)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"1999": {"type": "null"}}}
+    assert models[0].generate("The", 3, schema=schema).text.startswith("[")
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -164,6 +170,9 @@ def nested(depth):
         ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
         ({"schema": {"type": "strng"}}, "strng"),
         ({"schema": {"enum": list(range(100_000))}}, "200,000 characters"),
+        ({"schema": {"const": [1] * 20_000}}, "10,000 values"),
+        ({"schema": {"properties": {str(i): {} for i in range(3000)}}}, "2,000 keys"),
+        ({"schema": {"type": "array", "items": {"const": 1}, "minItems": 10**8}}, "dictates"),
         ({"schema": nested(70)}, "64 levels"),
         ({"schema": "[" * 100_000}, "not valid JSON"),
         ({"schema": {"const": float("nan")}}, "not valid JSON"),

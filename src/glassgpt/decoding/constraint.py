@@ -1,6 +1,9 @@
 """Constrained decoding: which tokens a schema or a regex allows next. llguidance does the parsing."""
 
+import os
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,7 +18,13 @@ from glassgpt.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+COMPILER_STACK = 128 * 2**20  # enough for the largest schema that is accepted; only what is touched takes memory
+MAX_FORCED = 2048
 UNWRITABLE = "it needs a character that this model's tokenizer lacks"
+
+_resizing = threading.Lock()  # the size of new threads' stacks is one setting for the whole process
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_resizing.acquire, after_in_parent=_resizing.release, after_in_child=_resizing.release)
 
 _vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
 _openings: WeakKeyDictionary[Tokenizer, tuple[str, Sequence[int]]] = WeakKeyDictionary()  # the last: batches share one
@@ -87,6 +96,8 @@ class Constraint:
     def _ask(self) -> Allowed:
         matcher, ends = self._matcher, self._ends
         if not matcher.is_stopped() and (forced := matcher.compute_ff_tokens()):
+            if len(forced) > MAX_FORCED:
+                return Allowed(error=f"it dictates over {MAX_FORCED:,} tokens in a row")
             writable = max(forced) < self._spelled and set(ends).isdisjoint(forced)
             return Allowed(forced) if writable else Allowed(error=UNWRITABLE)
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), count=self._size, bitorder="little")
@@ -128,7 +139,15 @@ def _compile(grammar: str, vocabulary: "LLTokenizer") -> "LLMatcher":
     """A matcher at the start, to be copied. If the grammar is bad, it is in its error state."""
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    # It recurses through every $ref and property, and running out of stack would end the process.
+    limits, thread = LLParserLimits(verbose_errors=False), ThreadPoolExecutor(1)
+    with _resizing:
+        usual = threading.stack_size(COMPILER_STACK)
+        try:
+            compiled = thread.submit(LLMatcher, vocabulary, grammar, log_level=0, limits=limits)
+        finally:
+            threading.stack_size(usual)
+    return compiled.result()
 
 
 def _explain(error: str) -> str:

@@ -9,6 +9,7 @@ from glassgpt.errors import GlassGPTError
 
 MAX_CHARACTERS = 200_000  # of a regex, or of a schema as JSON
 MAX_DEPTH = 64  # of a schema's objects and lists
+MAX_VALUES, MAX_KEYS = 10_000, 2_000  # in all, and in one object; compiling takes time as their square
 
 # One layout, that of json.dumps. It is then forced, and a model cannot fill its answer with white space.
 LAYOUT: Any = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
@@ -42,8 +43,7 @@ def _read_schema(schema: Any) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise GlassGPTError(f"`schema` is not valid JSON: {str(error).splitlines()[0]}") from None
     plain = json.loads(text)
-    if _is_deeper(plain, MAX_DEPTH):
-        raise GlassGPTError(f"`schema` may be nested {MAX_DEPTH} levels deep; move its inner parts to $defs")
+    _check_size(plain)
     if not _can_end(plain):
         raise GlassGPTError("`schema` requires a value inside itself, without end; make the inner one optional")
     return text
@@ -59,10 +59,17 @@ def _check_text(name: str, text: str) -> str:
     return text
 
 
-def _is_deeper(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    return depth == 0 or any(_is_deeper(inner, depth - 1) for inner in _inside(value))
+def _check_size(schema: dict[str, Any]) -> None:
+    level, values = [schema], 0
+    for _ in range(MAX_DEPTH):
+        if any(isinstance(value, dict) and len(value) > MAX_KEYS for value in level):
+            raise GlassGPTError(f"an object in `schema` may have {MAX_KEYS:,} keys")
+        level = [inner for value in level for inner in _inside(value)]
+        values += len(level)
+    if any(isinstance(value, dict | list) for value in level):
+        raise GlassGPTError(f"`schema` may be nested {MAX_DEPTH} levels deep; move its inner parts to $defs")
+    if values > MAX_VALUES:
+        raise GlassGPTError(f"`schema` may hold {MAX_VALUES:,} values, not {values:,}")
 
 
 def _inside(value: Any) -> Iterator[Any]:
