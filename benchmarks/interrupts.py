@@ -128,7 +128,7 @@ def main():
         while landed < arguments.count:
             faulthandler.dump_traceback_later(120, exit=True)  # a hang
             landed += trials.run(interrupt, other_thread)
-            if landed % 500 == 0:
+            if landed and landed % 500 == 0:
                 print(f"{landed:,}", end=" ", file=sys.stderr, flush=True)
     print(f"{landed:,} interrupts in {time.perf_counter() - began:.0f} s: no crash, hang or changed text")
 
