@@ -20,7 +20,6 @@ _ANCHOR = "\x01"  # merges with nothing, so it can stand in for the text before 
 # Byte-level BPE spells each byte as one visible character: itself where it is visible, else the next one from 256 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
-_BYTE_OF = BYTE_OF  # until decoding has switched
 
 
 class Tokenizer:
