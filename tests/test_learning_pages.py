@@ -23,7 +23,7 @@ def follow(cli, capsys, gpt2, tmp_path, monkeypatch):
         names, checked = {}, 0
         for kind, body in re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text("utf-8"), re.M | re.S):
             if kind == "python":
-                exec(body, names)
+                exec(shrink(body), names)
             elif kind == "text":
                 assert capsys.readouterr().out.split() == body.split()
                 checked += 1
@@ -48,7 +48,7 @@ def test_the_learners_path(follow, tiny_folder, monkeypatch):
 
     def shrink(line):
         line = line.replace("--from gpt2", f"--from {shlex.quote(tiny_folder)}").replace("--minutes 2", "--steps 2")
-        return line.replace("serve", "serve --port 0")
+        return line.replace("serve --", "serve --port 0 --").replace("minutes=1", "steps=2, quiet=True")
 
     monkeypatch.setattr(Server, "run", visit)
     monkeypatch.setattr("signal.signal", lambda *_: None)

@@ -105,6 +105,7 @@ def test_a_patched_class_is_seen(kind, monkeypatch):
     [
         (nn.functional, "gelu", lambda x, approximate: x * torch.sigmoid(1.702 * x)),
         (nn.functional, "rms_norm", lambda x, *_: x),
+        (nn.functional, "layer_norm", lambda x, *_: x @ torch.eye(32)),
         (LayerNorm, "forward", RMSNorm.forward),
     ],
 )

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from glassgpt.backend import ATTENTION, SHORTLIST, Hook, Segment, site_shapes
 from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
-from glassgpt.nn.weights import to_checkpoint
+from glassgpt.nn.weights import stock_checkpoint
 from glassgpt.torch_backend import TorchBackend
 from glassgpt.torch_backend import logits as logits_module
 
@@ -45,7 +45,7 @@ def make(device="cpu", precision="exact", threads=None, edit=lambda model: None,
     for parameter in model.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     edit(model)
-    return model, TorchBackend(to_checkpoint(model), device, precision, threads)
+    return model, TorchBackend(stock_checkpoint(model), device, precision, threads)
 
 
 def plain(model, tokens):
@@ -246,7 +246,7 @@ def test_memory_follows_the_tokens_in_use():
 
 def test_an_interrupt_at_any_line_keeps_what_the_slots_held():
     model, _ = make(**FAMILIES["llama"], n_layers=2)
-    checkpoint, expected = to_checkpoint(model), plain(model, TOKENS[:70])
+    checkpoint, expected = stock_checkpoint(model), plain(model, TOKENS[:70])
     edit = Hook("residual", 1, lambda _, x: x.fill(0))
 
     def trace(frame, event, _):
@@ -279,7 +279,7 @@ def test_an_interrupt_at_any_line_keeps_what_the_slots_held():
 
 def test_a_live_model_is_run_as_it_is():
     model = GPTModel(SIZES).eval()
-    backend = TorchBackend(to_checkpoint(model), "cpu", context=20, model=model)
+    backend = TorchBackend(stock_checkpoint(model), "cpu", context=20, model=model)
     with torch.no_grad():
         model.final_norm.scale *= 2
         expected = plain(model, TOKENS[:20])
@@ -317,7 +317,7 @@ def test_exact_ignores_and_keeps_the_callers_settings(device):
 def test_inference_mode_may_come_and_go(device):
     model, _ = make()
     with torch.inference_mode():
-        backend = TorchBackend(to_checkpoint(model), device)
+        backend = TorchBackend(stock_checkpoint(model), device)
         first = read(backend, TOKENS[:1]).select([0, 0]).array()[:1]
     second = read(backend, TOKENS[1:2], start=1).array()
     np.testing.assert_allclose(np.concatenate([first, second]), plain(model, TOKENS[:2]), atol=1e-4)

@@ -14,6 +14,7 @@ from torch import nn
 import glassgpt
 from glassgpt import GlassGPTError
 from glassgpt.errors import GlassGPTWarning
+from glassgpt.evaluation import perplexity
 from glassgpt.nn import LanguageModel, RMSNorm, TransformerBlock, generate_text_simple
 from glassgpt.server.app import create_app
 from glassgpt.server.settings import Settings
@@ -85,7 +86,7 @@ def own_logits(module, ids):
 
 
 @pytest.mark.parametrize("how", ["activation", "post-norm", "RMSNorm", "hook", "removed block", "from scratch"])
-def test_a_changed_module_predicts_generates_scores_and_serves_its_own_numbers(how):
+def test_a_changed_module_predicts_generates_scores_and_serves_its_own_numbers(how, tmp_path):
     module = changed(how)
     lm = load(module)
     ids = lm.encode(TEXT)
@@ -95,6 +96,9 @@ def test_a_changed_module_predicts_generates_scores_and_serves_its_own_numbers(h
     np.testing.assert_allclose(lm.predict(TEXT).probabilities, logits[-1].softmax(0), atol=1e-6)
     logprobs = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]]
     np.testing.assert_allclose(lm.score(TEXT).logprobs[1:], logprobs, atol=1e-5)
+    (tmp_path / "text.txt").write_text(TEXT)
+    measured = perplexity(lm, tmp_path / "text.txt").metrics["perplexity"].value
+    assert measured == pytest.approx(math.exp(-logprobs.mean()), rel=1e-4)
 
     prompts = [ids, ids[:9], [*ids[:9], 3]]
     greedy = [generate_text_simple(module, torch.tensor([prompt]), 6, 64)[0, -6:].tolist() for prompt in prompts]
@@ -104,6 +108,13 @@ def test_a_changed_module_predicts_generates_scores_and_serves_its_own_numbers(h
         body = {"model": "mine", "prompt": TEXT, "max_tokens": 0, "echo": True, "logprobs": 0}
         served = client.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"]
     np.testing.assert_allclose(served[1:], logprobs, atol=1e-5)
+
+
+def test_a_hook_that_comes_after_loading_reaches_only_a_module_that_runs_itself():
+    for module, follows in ((random_module(), False), (changed("activation"), True)):
+        lm = load(module)
+        module.register_forward_hook(lambda _, __, logits: 0 * logits)
+        assert (not lm.logits(TEXT).any()) == follows
 
 
 def test_texts_longer_than_the_context():

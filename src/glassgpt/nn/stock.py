@@ -14,7 +14,7 @@ from glassgpt.nn.language_model import LanguageModel
 from glassgpt.nn.model import GPTModel
 from glassgpt.nn.pretrained import structural_difference
 
-# Two tiny models that use every part between them, and the last logits that each gives in `known_answer`.
+# Two tiny models that use every part between them, and the last logits that each gives for KNOWN_IDS.
 # A test holds the CPU engine, which shares no code with them, to the same numbers.
 SIZES: dict[str, Any] = {"vocab_size": 3, "context_length": 4, "emb_dim": 8, "n_heads": 2, "n_layers": 2}
 MODERN: dict[str, Any] = {"norm": "rms", "positions": "rotary", "n_kv_heads": 1, "activation": "silu"}
@@ -45,7 +45,8 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def _differences(module: nn.Module) -> Iterator[str]:
     if not isinstance(module, GPTModel):
-        yield f"the model is of class {type(module).__name__}, not glassgpt.nn's GPTModel"
+        foreign = f"the model's class, {type(module).__name__}, is not from glassgpt.nn"
+        yield "the model has a hook" if has_hooks(module) else foreign
         return
     if has_global_hooks():
         yield "a global hook is registered on every module"
@@ -58,13 +59,16 @@ def _differences(module: nn.Module) -> Iterator[str]:
         if owner != name and (name != "out_head.weight" or parameter is not module.tok_emb.weight or module.cfg.labels):
             yield f"{name} is tied to {owner}"
     # All of that compares the model with a new one, which would share an edit to model.py or to a function it calls.
-    if not all(np.allclose(known_answer(config), logits, 0, 1e-6) for config, logits in KNOWN_ANSWERS.items()):
+    if not all(_gives(config, logits) for config, logits in KNOWN_ANSWERS.items()):
         yield "the code of glassgpt.nn, or a function that it calls, has been changed"
 
 
-def known_answer(config: ModelConfig) -> list[float]:
-    with torch.no_grad():
-        return known_model(config)(torch.tensor([KNOWN_IDS], device="cpu"))[0, -1].tolist()
+def _gives(config: ModelConfig, expected: list[float]) -> bool:
+    try:
+        logits = known_model(config)(torch.tensor([KNOWN_IDS], device="cpu"))[0, -1].tolist()
+    except Exception:  # edited code need not run at these sizes, or in float64
+        return False
+    return bool(np.allclose(logits, expected, rtol=0, atol=1e-6))
 
 
 def known_model(config: ModelConfig) -> GPTModel:

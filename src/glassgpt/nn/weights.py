@@ -1,7 +1,6 @@
 """From a PyTorch model to a checkpoint."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,22 +12,11 @@ from glassgpt.nn.model import GPTModel
 from glassgpt.nn.stock import difference, unwrap
 from glassgpt.tokenizer import Tokenizer
 
-M = TypeVar("M", bound=GPTModel)
 
-
-def from_checkpoint(checkpoint: Checkpoint, kind: type[M]) -> M:
-    return kind.from_checkpoint(checkpoint)
-
-
-def stock_checkpoint(module: nn.Module, tokenizer: Tokenizer | None = None, purpose: str = "this") -> Checkpoint:
-    """A copy of a user's module, which is refused unless a config describes it."""
+def stock_checkpoint(module: nn.Module, tokenizer: Tokenizer | None = None) -> Checkpoint:
+    """A copy of a module's weights as they are now. It is refused unless a config describes it."""
     if found := difference(module):
-        raise GlassGPTError(f"{purpose} needs a model that a config describes, and {found}")
-    return to_checkpoint(module, tokenizer)
-
-
-def to_checkpoint(module: nn.Module, tokenizer: Tokenizer | None = None) -> Checkpoint:
-    """A copy of the weights of a GPTModel that is known to compute what its config describes."""
+        raise GlassGPTError(f"a checkpoint holds only a model that a config describes, and {found}")
     model = unwrap(module)
     assert isinstance(model, GPTModel)
     config, parameters = current_config(model), dict(model.named_parameters())  # without a tied head
