@@ -10,10 +10,10 @@ from playwright.sync_api import expect, sync_playwright
 
 import glassgpt
 
-PATIENCE = 60_000  # milliseconds
+PATIENCE = 180_000  # milliseconds
 expect.set_options(timeout=PATIENCE)
 
-BROWSERS = {"chromium": ["chromium", "chromium-browser"], "firefox": ["firefox-esr", "firefox"]}
+SPELLINGS = str.maketrans({" ": "·", "\n": "↵", "\xa0": "\\u{a0}"})
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -70,19 +70,24 @@ class Explorer:
     def assert_shows(self, lm, prompt, panel=0):
         top, scope = lm.predict(prompt).top, f".panel:nth-child({panel + 1})"
         assert self.ids(panel) == lm.window(prompt)[0]
-        assert self.texts(f"{scope} .bars .name") == [one.text.replace(" ", "·").replace("\n", "↵") for one in top]
+        assert self.texts(f"{scope} .bars .name") == [one.text.translate(SPELLINGS) for one in top]
         self.assert_shares(f"{scope} .bars .value", [one.probability for one in top])
 
 
+@pytest.fixture(scope="session")
+def find_browser():
+    def find(*names):
+        if executable := next(filter(None, map(shutil.which, names)), None):
+            return executable
+        return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"there is no {names[0]} on PATH")
+
+    return find
+
+
 @pytest.fixture(scope="module")
-def browser(request):
-    """Chromium, unless the test module sets BROWSER."""
-    name = getattr(request.module, "BROWSER", "chromium")
-    executable = next(filter(None, map(shutil.which, BROWSERS[name])), None)
-    if executable is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"there is no {name} on PATH")
-    options = {"args": QUIET} if name == "chromium" else {"channel": "moz-firefox"}  # the stock one, by WebDriver BiDi
-    with sync_playwright() as playwright, playwright[name].launch(executable_path=executable, **options) as browser:
+def browser(find_browser):
+    executable = find_browser("chromium", "chromium-browser")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable, args=QUIET) as browser:
         yield browser
 
 

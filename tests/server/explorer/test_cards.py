@@ -326,7 +326,7 @@ def test_two_models_with_long_paths_are_readable_at_1280_pixels(page, serve, gpt
         "B · after",
     ]
     cut = "all => all.filter((one) => one.scrollWidth > one.clientWidth + 1).length"
-    assert page.eval_on_selector_all(".guess, .guess .token, .lens .scroll, html", cut) == 0
+    assert page.eval_on_selector_all(".guess, .guess .token, .rank, html", cut) == 0
     menus, readout = (page.locator(selector).first.bounding_box() for selector in (".selects", ".focus ol"))
     assert 0 < readout["y"] - menus["y"] < 120
     labels = page.locator(".rows").first.locator("span")  # 42 tokens: every second one

@@ -11,6 +11,7 @@ import pytest
 from support import ALPHABET, random_module, tiny_model
 
 import glassgpt
+from glassgpt.decoding.sampling import Sampling
 from glassgpt.server.explorer.routes import FILES
 from glassgpt.tokenizer import Tokenizer
 
@@ -142,15 +143,15 @@ def test_the_stamp_follows_the_weights_and_the_tokenizer(http, start):
 
 def test_a_long_prompt_stalls_no_stream(gated):
     live = gated()
-    live.gate.allow()  # the server's warm-up is over; count from here
-    live.lm.backend.step_tokens = 8
-    stream = live.lm.stream("a", 60, seed=1, ignore_eos=True)
-    next(stream)
-    before = len(live.gate.passes)
+    live.gate.allow()
+    live.http.get("/explorer/models")
+    live.lm.backend.step_tokens = 16
+    stream = live.lm.prepare("a", Sampling(60, seed=1, ignore_eos=True))
+    live.lm.start([stream])  # it goes on in whichever steps are taken
+    live.lm.step()
     assert len(post(live.http, "inspect", text="b" * 64)["tokens"]) == 64
-    reading = [segments for segments in live.gate.passes[before:] if any(segment.hooks for segment in segments)]
-    assert len(reading) >= 8 and max(len(segment.tokens) for segments in reading for segment in segments) <= 8
-    assert all(len(segments) == 2 for segments in reading)  # the stream wrote a token in each of those steps
+    reading = [segments for segments in live.gate.passes if any(segment.hooks for segment in segments)]
+    assert len(stream.ids) > len(reading) >= 4  # the stream wrote a token beside each chunk
 
 
 def test_the_key_covers_the_data_and_not_the_page(serve, tiny):

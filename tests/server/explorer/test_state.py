@@ -90,7 +90,7 @@ def test_the_page_follows_a_restarted_server_at_its_next_request(page, tiny, nam
         page.settle()
         page.assert_shows(retrained, "a cat")
         page.assert_shares(".lens .guess small", retrained.inspect("a cat").lens.probabilities[:, -1, :3].ravel())
-        assert page.texts("h2")[0] == name and page.locator(".error").count() == 0
+        assert page.texts(".panel h2") == [name] and page.locator(".error").count() == 0
 
 
 def test_the_page_follows_a_restarted_server_by_itself(page, tiny):

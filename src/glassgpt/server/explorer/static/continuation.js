@@ -32,12 +32,12 @@ export class Continuation {
     onArrows(text, (down, across) => this.choose(clamp((this.chosen ?? -1) + down + across, this.runs.length)));
   }
 
-  /** Returns when the text ends or is stopped. */
-  async write(basis, sampling) {
+  /** Returns when the text ends or is stopped. `isReply` says that the prompt is a chat message. */
+  async write(basis, sampling, isReply) {
     this.stop();
     const writing = new AbortController();
     Object.assign(this, { basis, writing, tokens: [], chosen: null });
-    this.setLead(basis);
+    this.setLead(basis, isReply);
     this.card.hidden = false;
     this.card.ariaBusy = true;
     this.compare(basis);
@@ -73,12 +73,12 @@ export class Continuation {
   }
 
   /** The end of the prompt. A character that it leaves unfinished goes with the new tokens, which finish it. */
-  setLead({ text, appended, chat }) {
+  setLead({ text, appended }, isReply) {
     const last = runs(appended).at(-1)?.tokens ?? [];
     const whole = new TextEncoder().encode(decode(last)).length;
     const unfinished = last.flatMap((token) => token.bytes).slice(whole);
     this.begun = unfinished.length ? [asBytes({ bytes: unfinished })] : [];
-    const characters = [...(text + (chat ? "\n" : "") + decode(appended))];
+    const characters = [...(text + (isReply ? "\n" : "") + decode(appended))];
     this.lead = (characters.length > LEAD_CHARACTERS ? "…" : "") + characters.slice(-LEAD_CHARACTERS).join("");
   }
 

@@ -48,10 +48,10 @@ export class Panel {
       counted(inside.parameters, "parameter"),
       counted(inside.layers, "layer"),
       counted(inside.heads, "head"),
-      `width ${number(inside.width)}`,
+      `width\u00a0${number(inside.width)}`,
     ];
     const facts = sizes ?? ["your own module, of which only the output can be shown"];
-    this.find(".sizes").textContent = [...facts, `context ${number(context)}`].join(" · ");
+    this.find(".sizes").textContent = [...facts, `context\u00a0${number(context)}`].join(" · ");
     if (this.tag) for (const card of this.root.querySelectorAll(".card")) card.dataset.model = this.tag;
   }
 
@@ -171,7 +171,9 @@ export class Panel {
 
   async write() {
     this.error.hide();
-    const error = await this.continuation.write(this.basis, sampling()).catch((reason) => reason);
+    const error = await this.continuation
+      .write(this.basis, sampling(), state.chat && this.model.chat)
+      .catch((reason) => reason);
     if (error && isOutdated(error)) await this.onOutdated();
     if (error) this.report(error, () => this.update().then(() => this.write()));
   }

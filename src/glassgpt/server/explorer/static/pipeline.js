@@ -11,13 +11,14 @@ export function showPipeline(card, { before, block, block_parameters, parallel, 
 }
 
 function drawStep({ name, shape, parameters, arithmetic, note }) {
+  const sum = arithmetic === number(parameters) ? "" : arithmetic;
   return element(
     "div",
     "step",
     element("h4", "", name),
     element("p", "shape", shape.map(number).join(" × ")),
     element("p", "count", parameters ? number(parameters) : "no parameters"),
-    element("p", "arithmetic", arithmetic.replaceAll(" × ", "\u00a0×\u00a0").replaceAll("+ ", "+\u00a0")),
+    element("p", "arithmetic", sum.replaceAll(" × ", "\u00a0×\u00a0").replaceAll("+ ", "+\u00a0")),
     ...(note ? [element("p", "particular", note)] : []),
   );
 }

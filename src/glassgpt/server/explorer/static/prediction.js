@@ -52,7 +52,5 @@ export function showLens(card, layers) {
     name.scope = "row";
     return element("tr", "", name, ...cells, element("td", rank === 1 ? "rank first" : "rank", number(rank)));
   });
-  const [body, box] = [card.querySelector("tbody"), card.querySelector(".scroll")];
-  if (!body.firstChild) requestAnimationFrame(() => box.scrollTo(0, box.scrollHeight)); // to a deep model's last layers
-  body.replaceChildren(...rows);
+  card.querySelector("tbody").replaceChildren(...rows);
 }
