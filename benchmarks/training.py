@@ -60,7 +60,7 @@ def character_loss(folder, text, context):
 
 
 def scratch(args, folder):
-    """glassgpt gets the recipe's sizes, and as `--minutes` what its share of the time leaves after starting and ending."""
+    """glassgpt gets the recipe's sizes, and as --minutes what starting and ending leave of its share of the time."""
     sizes = {name: getattr(args, name) for name in SIZES}
     flags = sizes | {"tokenizer": "char"} | ({"precision": args.precision} if args.precision else {})
     around = None  # the seconds that are not steps, as the last run found them

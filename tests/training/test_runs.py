@@ -232,6 +232,12 @@ def test_a_run_in_format_version_1_loads_and_resumes(tmp_path):
     assert (result.steps, result.loss) == (12, pytest.approx(1.37814, abs=1e-3))  # as when it ran without a pause
 
 
+def test_a_run_in_format_version_2_resumes_on_its_own_copy_of_the_data(tmp_path):
+    out = shutil.copytree(Path(__file__).with_name("run-v2"), tmp_path / "run")
+    result = glassgpt.train(out=out, resume=True, device="cpu")
+    assert (result.steps, result.loss) == (12, pytest.approx(2.62451, abs=1e-3))  # as when it ran without a pause
+
+
 def test_a_damaged_or_newer_run_is_named(train, tmp_path):
     path = train().out / "training" / "state.safetensors"
     path.write_bytes(path.read_bytes().replace(b'format_version\\": 2', b'format_version\\": 3'))
