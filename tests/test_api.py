@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from pandas import DataFrame
 from support import character_tokenizer, random_module
 
 from glassgpt import Edit, GlassGPTError
@@ -137,7 +138,7 @@ def test_streams_can_be_run_lazily_or_stepped(tiny):
     assert tiny.activity.running == tiny.activity.waiting == 0
 
 
-@pytest.mark.parametrize("one", ["abc", [{"role": "user", "content": "a"}], {"a": 1}, None])
+@pytest.mark.parametrize("one", ["abc", [{"role": "user", "content": "a"}], {"a": 1}, None, DataFrame({"text": ["a"]})])
 def test_one_prompt_is_not_taken_for_many(tiny, one):
     for call in tiny.generate_batch, tiny.score_batch, lambda prompts: tiny.activations(prompts, "residual"):
         with pytest.raises(GlassGPTError, match="takes a list"):

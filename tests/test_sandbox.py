@@ -76,7 +76,7 @@ BIG = "{% set s = 'a' * 1000000 %}"
         BIG + "{{ s.strip('b' * 999999 + 'a') }}",
         BIG + "{% set t %}{% for _ in range(99999) %}{{ s }}{% endfor %}{% endset %}",
         BIG + "{{ range(99999) | map(attribute='x', default=s) | sort }}",
-        BIG + "{{ s" + " ~ s" * 9999 + " }}",
+        BIG + "{{ s" + " ~ s" * 999 + " }}",
         doubling("{% set n.v = n.v + n.v %}"),
         doubling("{% set n.v = n.v ~ n.v %}"),
         doubling("{% set n.v = [n.v, n.v] %}", "'a' * 100000"),

@@ -291,7 +291,7 @@ class Model:
         names = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else list(choices)
         if not (names and all(isinstance(name, str) for name in names)):
             raise GlassGPTError('`choices` must be a list of strings, such as [" yes", " no"]')
-        context = prompt if isinstance(prompt, str) else self.encode(prompt)  # a string may share a token with a choice
+        context = self._worded(prompt)
         ratings = list(self.rate(((context, name) for name in names), edits))
         logprobs = np.array([rating.logprob for rating in ratings])
         return Prediction.ranking(names, logprobs, max(rating.dropped for rating in ratings))
@@ -313,9 +313,9 @@ class Model:
         return Edits.check(self._list_edits(edits), self.config, length, new_tokens, dropped)
 
     def _list_edits(self, edits: AnyEdits) -> list[Edit]:
-        if edits := list_edits(edits):
+        if listed := list_edits(edits):
             self.checkpoint.require_stock("an edit")
-        return edits
+        return listed
 
     def _worded(self, prompt: Any) -> Any:
         """Messages as ids. A string stays one, so that it can be tokenised together with what follows."""
@@ -330,7 +330,9 @@ class Model:
 
 
 def _several(prompts: Any, call: str, for_one: str) -> Iterable[Any]:
-    """A string or a conversation can be iterated over too, and would be taken for many prompts."""
+    """A string, a conversation or a data frame can be iterated over too, and would be taken for many prompts."""
+    if hasattr(prompts, "columns"):
+        raise GlassGPTError(f"{call} takes a list of texts; give it one column of the table")
     if isinstance(prompts, str | bytes | dict) or is_chat(prompts) or not isinstance(prompts, Iterable):
         raise GlassGPTError(f"{call} takes a list of texts; for one, use {for_one}")
     return prompts

@@ -68,7 +68,7 @@ class Budget:
         return 1
 
 
-_VIEWS = type({}.keys()) | type({}.values()) | type({}.items())
+_VIEWS: Any = type({}.keys()) | type({}.values()) | type({}.items())
 _budget: ContextVar[Budget] = ContextVar("budget")
 
 
@@ -110,13 +110,14 @@ class Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         extensions = [GenerationTag, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
-        filters = self.filters | {"tojson": _to_json}
+        filters: dict[str, Any] = self.filters | {"tojson": _to_json}
         # A filter that is not allowed fails only if it runs: it may be in a part for tools, which never does.
         self.filters = {
             name: _metered(name, one) if name in FILTERS else _barred(name) for name, one in filters.items()
         }
         self.filters["_charge"] = _charge
-        self.tests = {name: _metered(name, test) for name, test in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _metered(name, test) for name, test in tests.items()}
         self.globals = {name: self.globals[name] for name in ("range", "dict")}
         self.globals |= {"namespace": QuietNamespace, "raise_exception": _refuse, "strftime_now": _now}
 
@@ -127,7 +128,7 @@ class Environment(ImmutableSandboxedEnvironment):
     def wrap_str_format(self, value: Any) -> None:
         """Jinja would hand out its own str.format before asking `is_safe_attribute`."""
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if isinstance(text := getattr(function, "__self__", None), str):
             if function.__name__ == "join":  # the filter's arguments, the other way round
                 arguments = _measure("join", (*arguments, text), named)[:-1]

@@ -4,11 +4,13 @@ import select
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
-from chatting import save_chat_model, worded
+from chatting import conversation, save_chat_model, worded
 
 import glassgpt
+from glassgpt.checkpoint import hf
 from glassgpt.cli.chat import Conversation
 from glassgpt.decoding.sampling import Sampling
 
@@ -59,6 +61,23 @@ def test_generate_and_predict_word_a_message_or_hint_at_it(cli, tiny, folder):
     assert "add --instruct" in cli("generate", "Hi", "-m", folder, *GREEDY).err
     best = json.loads(cli("predict", "Hi", "-m", folder, "--instruct", "--json").out)["top"][0]
     assert best["probability"] == pytest.approx(tiny.predict(worded("Hi")).top[0].probability)
+
+
+def test_rows_may_hold_conversations_or_an_instruction_and_its_input(cli, tiny, folder, tmp_path):
+    rows = [{"messages": conversation("Hi", "Yo", "Bye")}, {"instruction": "Add", "input": "1 2"}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    _, out, err = cli("generate", "-f", tmp_path / "rows.jsonl", "-m", folder, *GREEDY, "--instruct", "--json")
+    texts = [json.loads(line)["text"] for line in out.splitlines()]
+    assert (texts, err) == ([reply(tiny, "Hi", "Yo", "Bye"), reply(tiny, "Add\n\n1 2")], "")
+
+
+def test_a_stored_instruction_format_words_the_input_too(cli, tiny, tmp_path):
+    template = {"instruction": "Q {instruction} A", "instruction_with_input": "Q {instruction} I {input} A"}
+    hf.write(replace(tiny.checkpoint, template=template), tmp_path / "tuned")
+    (tmp_path / "rows.csv").write_text("instruction,input\nAdd,1 2\nGreet,\n")
+    out = cli("generate", "-f", tmp_path / "rows.csv", "-m", tmp_path / "tuned", *GREEDY, "--instruct", "--json").out
+    expected = tiny.generate_batch(["Q Add I 1 2 A", "Q Greet A"], 5, temperature=0)
+    assert [json.loads(line)["ids"] for line in out.splitlines()] == [one.ids for one in expected]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

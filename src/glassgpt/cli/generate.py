@@ -1,7 +1,7 @@
 """glassgpt generate"""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -13,10 +13,11 @@ from glassgpt.cli import options, terminal
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.errors import GlassGPTError
 from glassgpt.results import Generation, Stream
+from glassgpt.template import PLAIN_TEMPLATE, Turns, apply_template
 from glassgpt.text.inputs import Reading, Text, read_texts
 from glassgpt.text.records import blame
 
-PROMPT_FIELDS = ("prompt", "text", "instruction")
+PROMPT_FIELDS, INPUT_FIELDS = ("prompt", "text", "instruction", "messages"), ("input", "context")
 
 
 def command(
@@ -39,12 +40,14 @@ def command(
     Example: glassgpt generate --file questions.csv --instruct --schema answer.json --model tuned --json
     """
     sampling, names = options.sampling(settings, schema), model or [options.DEFAULT_MODEL]
-    texts, as_message = read_prompts(prompt, file, reading), instruct or system is not None
+    as_message = instruct or system is not None
+    inputs = INPUT_FIELDS if as_message and reading["field"] is None else ()
+    texts = read_prompts(prompt, file, reading, inputs)
     for name in names:
         lm = glassgpt.load(name, **loading)
-        streams = [prepare(lm, text, sampling, instruct, system) for text in texts]
+        streams = [prepare(lm, text, sampling, as_message, system, inputs) for text in texts]
         terminal.note_if_cut(max(stream.dropped for stream in streams))
-        if not as_message and lm.is_bare(texts[0].string):
+        if not as_message and texts[0].chunks and lm.is_bare(texts[0].string):
             terminal.note(f"note: {name} is a chat model; for an answer, add --instruct or use glassgpt chat")
         if len(names) > 1 and not json:
             terminal.write(f"── {name} ──\n")
@@ -56,7 +59,7 @@ def command(
             terminal.note(f"note: --max-tokens cut {cut:,} of {len(streams):,} texts short, so they are not complete")
 
 
-def read_prompts(prompt: str | None, file: str | None, reading: dict[str, Any]) -> list[Text]:
+def read_prompts(prompt: str | None, file: str | None, reading: dict[str, Any], inputs: Sequence[str]) -> list[Text]:
     if file is None:
         if prompt is None and sys.stdin.isatty():
             raise GlassGPTError('give a prompt, such as: glassgpt generate "Once upon a time"')
@@ -65,15 +68,32 @@ def read_prompts(prompt: str | None, file: str | None, reading: dict[str, Any]) 
         return [Text([options.read_prompt("-" if prompt is None else prompt, reading["encoding"])])]
     if prompt is not None:
         raise GlassGPTError("give a prompt or --file, not both")
-    if texts := list(read_texts(file, Reading(**reading), PROMPT_FIELDS, by_line=True, keep_indent=True)):
+    rows = read_texts(file, Reading(**reading), PROMPT_FIELDS, True, keep_indent=True, used=inputs, lists=["messages"])
+    if texts := list(rows):
         return texts
     raise GlassGPTError(f"{file} holds no prompts; put one on each line")
 
 
-def prepare(lm: Model, text: Text, sampling: Sampling, instruct: bool, system: str | None) -> Stream:
-    prompt = options.worded(lm, text.string, instruct, system)
-    with blame(text.record):
+def prepare(
+    lm: Model, text: Text, sampling: Sampling, as_message: bool, system: str | None, inputs: Sequence[str]
+) -> Stream:
+    """A row's instruction and input are worded as they were in training."""
+    record, prompt = text.record, given(text)
+    if not isinstance(prompt, str):
+        prompt = options.with_system(system, prompt)
+    elif not (record and (name := record.only(*inputs)) and (more := record.trimmed(name, ""))):
+        prompt = options.worded(lm, prompt, as_message, system)
+    elif lm.checkpoint.template and lm.checkpoint.chat_template is None:
+        prompt = (f"{system}\n\n" if system else "") + apply_template(lm.checkpoint.template, prompt, more)
+    else:
+        prompt = options.worded(lm, apply_template(PLAIN_TEMPLATE, prompt, more), as_message, system)
+    with blame(record):
         return lm.prepare(prompt, sampling)
+
+
+def given(text: Text) -> str | Turns:
+    """A prompt as its file has it: a text, or a row's messages."""
+    return text.record.array("messages") if text.record and not text.chunks else text.string
 
 
 def write_stream(prompt: str, stream: Stream) -> None:
@@ -87,6 +107,6 @@ def write_stream(prompt: str, stream: Stream) -> None:
 def write_batch(name: str, texts: list[Text], results: Iterable[Generation], json: bool, between: str) -> None:
     for text, result in zip(texts, results, strict=True):
         if json:
-            terminal.write_json({"model": name, "prompt": text.string, **asdict(result)})
-        else:
+            terminal.write_json({"model": name, "prompt": given(text), **asdict(result)})
+        else:  # a conversation has no one text to show
             terminal.write(f"{text.string}{between}{result.text}\n\n")
