@@ -1,5 +1,6 @@
 """JSON and server-sent events, written without FastAPI's slow walk over every value."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any
@@ -45,6 +46,7 @@ class EventStream(Response):
                 while batch is not None:
                     for data in _writes(batch):
                         await send({"type": "http.response.body", "body": data, "more_body": True})
+                        await asyncio.sleep(0)  # sending to a fast reader never waits, and a batch may be long
                     batch = await anext(self.batches, None)
                 ending = b"data: [DONE]\n\n"
             except Exception as error:
