@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from glassgpt.backend import ATTENTION, SHORTLIST, Hook, Segment, site_shapes
+from glassgpt.backend import ATTENTION, SHORTLIST, Hook, Segment, Wish, site_shapes
 from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import stock_checkpoint
@@ -91,6 +91,27 @@ def test_batches_with_undoing_and_copying_match_each_sequence_alone(device, padd
 
 
 @devices
+def test_a_large_part_that_all_keys_share_costs_no_accuracy(device):
+    def mixed(shared):
+        def set_keys(_, keys):
+            keys[:] = shared + np.random.default_rng(0).integers(-2, 3, keys.shape)  # whole numbers, so exact
+
+        return backend.forward([Segment(0, 0, TOKENS, 150, [Hook("keys", 0, set_keys)])]).array()
+
+    _, backend = make(device)
+    np.testing.assert_allclose(mixed(1e6), mixed(0), atol=1e-4)
+
+
+@devices
+@pytest.mark.parametrize("wish", [Wish(named=[3, 200]), Wish(temperature=1.0)])
+def test_a_wish_for_more_than_the_likeliest_gets_the_whole_row(device, wish):
+    model, backend = make(device)
+    [shortlist] = read(backend, [5]).shortlists([wish])
+    assert shortlist.ids.tolist() == list(range(211))
+    np.testing.assert_allclose(shortlist.logits, plain(model, [5])[0], atol=1e-4)
+
+
+@devices
 def test_logits_outlive_later_steps(device):
     model, backend = make(device)
     handles = [read(backend, [token], start=start) for start, token in enumerate(TOKENS[:4])]
@@ -138,11 +159,11 @@ def test_reductions_agree_with_the_full_array(device, monkeypatch):
     np.testing.assert_allclose(scores.entropies, torch.distributions.Categorical(logits=expected).entropy(), atol=1e-4)
     order = expected.argsort(1, descending=True).tolist()
     assert scores.ranks.tolist() == [row.index(target) + 1 for row, target in zip(order, targets, strict=True)]
-    for (ids, values), row, best in zip(logits.shortlists(), expected, order, strict=True):
+    for (ids, values, _), row, best in zip(logits.shortlists([Wish()] * 30), expected, order, strict=True):
         assert set(best[:SHORTLIST]) <= set(ids) and (np.diff(ids) > 0).all()
         np.testing.assert_allclose(values, row[ids], atol=1e-4)
     np.testing.assert_allclose(logits.select([9, 2, 9]).array(), expected[[9, 2, 9]], atol=1e-4)
-    assert logits.select([]).shortlists() == [] and logits.select([]).score([]).ranks.shape == (0,)
+    assert logits.select([]).shortlists([]) == [] and logits.select([]).score([]).ranks.shape == (0,)
 
 
 @devices
@@ -150,7 +171,7 @@ def test_reductions_agree_with_the_full_array(device, monkeypatch):
 def test_a_shortlist_keeps_every_tie(device, size):
     _, backend = make(device, vocab_size=size, edit=lambda model: model.out_head.weight.zero_())
     logits = read(backend, [1])
-    assert logits.shortlists()[0][0].tolist() == list(range(size))
+    assert logits.shortlists([Wish()])[0].ids.tolist() == list(range(size))
     assert logits.score([3]).logprobs[0] == pytest.approx(-np.log(size))
 
 

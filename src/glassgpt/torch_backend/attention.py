@@ -45,6 +45,10 @@ class CachedAttention:
             own_queries = piece.unflatten(0, (len(group.cells), -1)).transpose(1, 2)  # [B, H, T, d]
             held = stored.index_select(0, group.cells.flatten()).unflatten(0, group.cells.shape)
             own_keys, own_values = held.permute(2, 0, 3, 1, 4)  # each [B, G, R, d]
+            if own_keys.dtype == torch.float32:
+                # Softmax ignores what all keys share. In Pythia that part drives scores to 100,000, where float32 is
+                # coarse: taking it out first makes the log-probabilities 20 times as accurate.
+                own_keys -= own_keys[:, :, :1].clone()
             if group.segment:
                 _show_weights(group.segment, attention, own_queries, own_keys)
             heads = _mix(own_queries, own_keys, own_values, group.mask, attention.scale)

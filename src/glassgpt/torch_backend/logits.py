@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassgpt.backend import SHORTLIST, Floats, Ids, Logits, Mask, TargetScores
+from glassgpt.backend import SHORTLIST, Floats, Logits, Mask, Shortlist, TargetScores, Wish
 from glassgpt.torch_backend.runtime import Runtime
 
 CHUNK_LOGITS = 1 << 24  # how many exist at a time
@@ -29,8 +29,11 @@ class TorchLogits(Logits):
     def array(self) -> Floats:
         return self.runtime.call(self._array)
 
-    def shortlists(self) -> list[tuple[Ids, Floats]]:
-        return self.runtime.call(self._shortlists)
+    def shortlists(self, wishes: Sequence[Wish]) -> list[Shortlist]:
+        if any(len(wish.named) or wish.temperature for wish in wishes):  # whole rows grant any wish
+            ids = np.arange(self.width)
+            return [Shortlist(ids, row) for row in self.array()]
+        return self.runtime.call(self._likeliest)
 
     def score(self, targets: Sequence[int], mask: Mask | None = None) -> TargetScores:
         return self.runtime.call(self._score, targets, mask)
@@ -41,18 +44,18 @@ class TorchLogits(Logits):
             torch.from_numpy(result[rows]).copy_(logits)
         return result
 
-    def _shortlists(self) -> list[tuple[Ids, Floats]]:
+    def _likeliest(self) -> list[Shortlist]:
         result = []
         for _, logits in self._chunks():
             top = logits.topk(min(SHORTLIST + TIE_ROOM, self.width), sorted=False)
             ids, order = top.indices.sort(1)
             values = _host(top.values.gather(1, order))
-            lists = list(zip(_host(ids), values, strict=True))
+            lists = list(map(Shortlist, _host(ids), values))
             floors = values.min(1, keepdims=True)
             for row in np.flatnonzero((values > floors).sum(1) < SHORTLIST):  # a tie may have been cut
                 whole = _host(logits[row])
                 kept = np.flatnonzero(~(whole < floors[row]))  # NaN is kept too, for the sampler to report
-                lists[row] = kept, whole[kept]
+                lists[row] = Shortlist(kept, whole[kept])
             result += lists
         return result
 
