@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import character_tokenizer, random_module
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import glassgpt
@@ -222,3 +223,14 @@ def test_a_bias_of_the_language_head_is_not_left_out(their_model, tmp_path):
     )
     with pytest.raises(GlassGPTError, match=r"no place for: 'lm_head\.bias'"):
         open_checkpoint(tmp_path)
+
+
+def test_a_classifier_that_reads_an_appended_token(their_model, edit_json, tmp_path):
+    their_model(classifier=True).save_pretrained(tmp_path)
+    inner = character_tokenizer().inner
+    inner.post_processor = TemplateProcessing("$A <|endoftext|>", special_tokens=[("<|endoftext|>", 70)])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(GlassGPTError, match="that its tokenizer appends"):
+        open_checkpoint(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", pad_token="<|endoftext|>")  # which transformers then skips
+    assert open_checkpoint(tmp_path).config.labels

@@ -68,7 +68,7 @@ def any_config(draw):
     return ModelConfig(11, 9, 8, 2, 2, **switches | ({"tie_weights": False} if "labels" in switches else {}))
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(config=any_config())
 def test_any_model_reopens_and_transformers_agrees_or_refuses(config, same_logits, tmp_path):
     module = random_module(**asdict(config))

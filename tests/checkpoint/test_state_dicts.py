@@ -221,3 +221,9 @@ def test_a_changed_models_weights_are_not_run_as_a_stock_model(saved):
     module.trf_blocks[0].ff.layers[1] = torch.nn.Tanh()
     with pytest.raises(GlassGPTError, match=r"changed model .*Tanh"):
         open_checkpoint(saved(module.state_dict()))
+
+
+def test_a_folder_of_one_checkpoint_brings_its_tokenizer(saved, tmp_path):
+    saved(random_module().state_dict())
+    Tokenizer.from_characters(ALPHABET).inner.save(str(tmp_path / "tokenizer.json"))
+    assert open_checkpoint(tmp_path).tokenizer.encode("ba") == [1, 0]

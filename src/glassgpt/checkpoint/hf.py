@@ -47,6 +47,8 @@ def read(
     check_fit(tokenizer, config)
     settings = replace(settings, config=config, eos_ids=hf_config.read_generation_ends(folder) or settings.eos_ids)
     tokenizer = tokenizer or _tokenizer([folder, base], settings)
+    if config.labels and tokenizer:
+        _check_last_token(tokenizer, folder)
     checkpoint = Checkpoint.build(config, tensors, tokenizer, settings.template, weights.stamp, files=weights.files)
     chat = read_chat_template(folder) or read_chat_template(base)
     if not chat or chat == checkpoint.exported_template:  # the instructions' wording, written for other programs
@@ -99,6 +101,15 @@ def _without_added_biases(config: ModelConfig, tensors: dict[str, Tensor], flags
         if not any(tensors[name].read().any() for name in config.tensor_shapes().keys() - without.tensor_shapes()):
             config = without
     return config
+
+
+def _check_last_token(tokenizer: Tokenizer, folder: Path) -> None:
+    """A classifier reads the last token that is not padding, which here is always the text's own."""
+    appended = tokenizer.inner.encode("").tokens[len(tokenizer.bos_ids) :]
+    if unread := [token for token in appended if token != tokenizer.named.get("pad_token")]:
+        raise GlassGPTError(
+            f"the classifier in {folder} reads a {unread[-1]!r} that its tokenizer appends, and glassgpt appends none"
+        )
 
 
 def _tokenizer(folders: list[Path], settings: Settings) -> Tokenizer | None:

@@ -13,7 +13,7 @@ from glassgpt.checkpoint.families.gpt2 import GPT2
 from glassgpt.checkpoint.model import Checkpoint
 from glassgpt.checkpoint.naming import HEAD, OWN
 from glassgpt.checkpoint.text_files import read_optional_object
-from glassgpt.checkpoint.tokenizer_files import read_tokenizer_file, read_tokenizer_folder
+from glassgpt.checkpoint.tokenizer_files import WHOLE, read_tokenizer_file, read_tokenizer_folder
 from glassgpt.checkpoint.weight_files import open_weights
 from glassgpt.config import TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError
@@ -100,6 +100,8 @@ def _read_folder(folder: Path, tokenizer: Tokenizer | None, heads: int | None) -
     if not files:
         foreign.check_not_foreign([*folder.glob("*"), *folder.glob("*M/*")], foreign.OTHERS)  # the book's gpt2/124M
         raise GlassGPTError(f"{folder} holds no model: it has no {hf_config.FILE} and no .pt or .pth file")
+    if tokenizer is None and (folder / WHOLE).exists():
+        tokenizer = read_tokenizer_file(folder / WHOLE)
     return _read_file(files[0], tokenizer, heads)
 
 
