@@ -46,7 +46,7 @@ def main():
     flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
     with glassgpt_server(options.model) as server, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1440, "height": 1400})  # every card is on screen
+        page = browser.new_page(viewport={"width": 1440, "height": 2100})  # every card is on screen
         page.goto(f"http://127.0.0.1:{server.port}/")
         page.wait_for_selector(".chip")
         for _ in range(options.rounds + 1):

@@ -85,7 +85,8 @@ def find_browser():
 
 
 @pytest.fixture(scope="module")
-def browser(find_browser):
+def browser(find_browser, tiny):
+    tiny.warm_up()  # any compiling is done before a page waits for it
     executable = find_browser("chromium", "chromium-browser")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable, args=QUIET) as browser:
         yield browser
@@ -118,7 +119,9 @@ def phone(browser):
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return glassgpt.load("gpt2", drafts=False)  # a draft model would take longer to make than these tests to run
+    lm = glassgpt.load("gpt2", drafts=False)  # a draft model would take longer to make than these tests to run
+    lm.warm_up()
+    return lm
 
 
 @pytest.fixture(scope="module")

@@ -62,8 +62,10 @@ def test_the_patching_map_comes_a_layer_at_a_time(page, tiny_server, tiny, monke
     sweep = tiny.patch("a dog sat", "a cat sat", "x", "y", edits=OFF)
     page.assert_cells(".patching", sweep.effects - sweep.target)
     assert page.texts(".patching .differs") == list("cat")
-    page.locator(".patching .cells i").nth(9 + 3).hover()
-    words = f"Layer 1, token 3 (o) of the second prompt moves it by {sweep.effects[1, 3] - sweep.target:+.2f}."
+    changes = sweep.effects[0] - sweep.target
+    column = int(np.abs(changes).argmax())
+    page.locator(".patching .cells i").nth(column).hover()
+    words = f"Layer 0, token {column} ({'a dog sat'[column]}) of the second prompt moves it by {changes[column]:+.2f}."
     expect(page.locator(".patching .readout")).to_have_text(words.replace("-", "−"))
 
     page.select_option("[data-field=site]", "heads")
