@@ -151,7 +151,8 @@ def lens(lm: Model, logits: Floats) -> list[Data]:
     """Each layer's likeliest tokens, and where it ranks the one that wins in the end."""
     winner, layers = int(logits[-1].argmax()), []
     for row in logits:
-        chances = RAW.probabilities(row)
-        top = [token(lm, i, probability=float(chances[i])) for i in likeliest(row, LENS_TOP)]
+        odds = np.exp(row - row.max())  # float32 is ample for a tenth of a percent, and several times faster
+        total = float(odds.sum())
+        top = [token(lm, i, probability=float(odds[i]) / total) for i in likeliest(row, LENS_TOP)]
         layers.append({"top": top, "rank": 1 + int(np.count_nonzero(row > row[winner]))})
     return layers

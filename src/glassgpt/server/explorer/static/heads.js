@@ -6,7 +6,7 @@ import { same } from "./state.js";
 import { paint, put } from "./weights.js";
 
 const BAND = 16; // a model with more layers than this is shown in several grids, side by side
-const PITCH = 40; // pixels for each miniature
+const PITCH = 32; // pixels for each miniature
 const GAP = 2;
 
 export class Heads {

@@ -12,6 +12,8 @@ import { get, isOutdated } from "./server.js";
 import { change, changeOwn, ownOf, same, state } from "./state.js";
 import { showTokens } from "./tokens.js";
 
+const DIM_DELAY = 400; // milliseconds
+
 const sampling = () => ({ temperature: state.temperature, top_k: state.top_k, top_p: state.top_p });
 const contrast = () => ({ answer: state.answer, minus: state.minus });
 
@@ -93,13 +95,23 @@ export class Panel {
   /** What can be drawn without the server. */
   draw() {
     const { basis, chosen } = this;
-    this.root.classList.toggle("behind", !same(basis, this.shown.basis));
+    this.dimIf(!same(basis, this.shown.basis));
     this.continuation.compare(basis);
     if (!this.model.inside) return;
     for (const control of this.root.querySelectorAll("[data-field]")) fillIn(control, state[control.dataset.field]);
     this.heads.draw(chosen, ownOf(this.index).off, state.colour === "adds" ? { ...basis, ...contrast() } : null);
     this.attention.draw(chosen, ownOf(this.index).row);
     this.patching.draw(state.source ? { ...basis, ...contrast(), source: state.source, site: state.site } : null);
+  }
+
+  /** Cards that are behind fade only after a moment, so that a quick answer neither flickers nor restyles them. */
+  dimIf(behind) {
+    if (behind) this.dimming ??= setTimeout(() => this.root.classList.add("behind"), DIM_DELAY);
+    else {
+      clearTimeout(this.dimming);
+      this.dimming = null;
+      this.root.classList.remove("behind");
+    }
   }
 
   /** The most urgent request that the cards lack, or null: its `route`, its `body`, and how to `show` the answer. */
