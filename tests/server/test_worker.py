@@ -50,6 +50,22 @@ def test_a_long_prompt_does_not_stall_a_stream(gated):
         assert stream == 1 < chunk < live.lm.backend.step_tokens
 
 
+@pytest.mark.parametrize("path", ["/explorer/inspect", "/explorer/next"])
+def test_a_long_explorer_prompt_is_read_in_chunks_between_a_streams_tokens(gated, path):
+    live = gated(context_length=1024)
+    with live.connect(LONG | {"max_tokens": 1000}):
+        live.gate.allow(1)
+        live.gate.wait()
+        with live.connect({"text": "b" * 1000}, path):
+            lengths = []
+            while sum(length for length in lengths if length > 1) < 900:
+                live.gate.allow(1)
+                live.gate.wait()
+                lengths = [len(segment.tokens) for segments in live.gate.passes for segment in segments]
+    assert max(lengths) <= live.lm.backend.step_tokens
+    assert 1 in lengths[lengths.index(max(lengths)) + 1 :]
+
+
 @pytest.mark.parametrize("crowd", [{"prompt": ["a"] * 2048}, {"n": 128}], ids=["prompts", "n"])
 def test_one_large_request_neither_refuses_nor_holds_up_another(gated, crowd):
     live = gated()

@@ -113,7 +113,8 @@ _OPENAI: dict[str, Any] = {
     "stop": (Stops, []),
     "logit_bias": (Biases, {}),
 }
-_SETTINGS = {field.name: (field.type, field.default) for field in fields(Sampling) if field.name != "schema"} | _OPENAI
+_SETTINGS: dict[str, Any] = {field.name: (field.type, field.default) for field in fields(Sampling)} | _OPENAI
+del _SETTINGS["schema"]  # it comes in `response_format`
 SamplingFields: Any = create_model("SamplingFields", __base__=Body, **_SETTINGS)
 
 
@@ -144,7 +145,7 @@ class GenerationBody(SamplingFields):
     prompt_cache_options: Unread = None
 
     def sampling(self, max_tokens: int) -> Sampling:
-        settings = {name: getattr(self, name) for name in _SETTINGS} | {
+        settings: dict[str, Any] = {name: getattr(self, name) for name in _SETTINGS} | {
             "max_tokens": max_tokens,
             "stop": self.stop or None,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},

@@ -38,7 +38,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """The figures that the models keep themselves."""
         model = ["model"]
-        families = [
+        families: list[GaugeMetricFamily | CounterMetricFamily] = [
             GaugeMetricFamily("glassgpt_slots", "Sequences that can run at once.", labels=model),
             GaugeMetricFamily("glassgpt_running", "Sequences that hold a slot.", labels=model),
             GaugeMetricFamily("glassgpt_waiting", "Sequences and explorer calls in the queue.", labels=model),
