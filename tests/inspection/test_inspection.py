@@ -238,3 +238,10 @@ seen.plot_next()
     result = subprocess.run([sys.executable, "-c", code, tiny_folder], capture_output=True, text=True)
     assert result.stdout == "(2, 2, 3, 3) (3, 3, 5) (3, 32)\n"
     assert "pip install '.[plot]'" in result.stderr
+
+
+def test_int8_states_what_its_parts_fall_short_by():
+    lm = tiny_model(load={"precision": "int8"})
+    parts, row = lm.inspect(PROMPT).attribution("a", "b"), lm.logits(PROMPT)[-1]
+    assert parts.total == pytest.approx(row[0] - row[1], abs=1e-5) and 0 < abs(parts.rounding) < 0.1
+    assert lm.patch("a dog", "a cat", "a", layers=[2]).effects[0, -1] == pytest.approx(lm.logits("a dog")[-1, 0])

@@ -83,7 +83,7 @@ def attribute(tracer: Tracer, passage: Passage, position: int, contrast: list[tu
         name = in_block(layer, out_proj)
         read = direction.astype(np.float32) @ checkpoint.array(f"{name}.weight")
         by_head[layer] = (mixed * read.reshape(mixed.shape)).sum(axis=1)
-        biases += direction @ checkpoint.array_or_zeros(f"{name}.bias", config.emb_dim)
+        biases += float(direction @ checkpoint.array_or_zeros(f"{name}.bias", config.emb_dim))
 
     written = (stream - plain_stream).sum(axis=0) + (attention - plain_attention).sum(axis=0)
     [logits] = tracer.read_out(stream[-1:].astype(np.float32))
@@ -93,7 +93,7 @@ def attribute(tracer: Tracer, passage: Passage, position: int, contrast: list[tu
         embeddings=float(plain_stream[0] @ direction),
         heads=read_only(by_head),
         feed_forward=read_only(feed_forward @ direction),
-        biases=float(biases),
+        biases=biases,
         edits=float(written @ direction),
     )
 

@@ -84,5 +84,5 @@ def signed_map(values: np.ndarray, layers: Sequence[int], columns: Sequence[str]
         axes.set_xticks(range(len(columns)), labels(columns), rotation=90 * (axis == "position"), **PLAIN)
     axes.set_yticks(range(len(layers)), [str(layer) for layer in layers], **PLAIN)
     axes.set(xlabel=axis, ylabel="layer")
-    axes.set_title(title, **PLAIN | {"fontsize": 10})
+    axes.set_title(title, **PLAIN).set_fontsize(10)
     return figure
