@@ -31,6 +31,7 @@ class Heads(NamedTuple):
     scales: np.ndarray  # [layers]: multiplies the scores
     q_norm: Norm  # with no layers, if there is none
     k_norm: Norm
+    key_centres: np.ndarray  # [layers or none, key-value heads, width]: see weights.py
     turns: np.ndarray  # [positions, (cosine, sine), pairs of channels], for rotary positions
 
 
@@ -78,6 +79,9 @@ def add_to_cache(
                 prefetch(source + SOON * qkv.strides[0], 4 * width)
                 prefetch(source + SOON * qkv.strides[0] + 4 * heads.shared * width, 4 * width)
             place(source, heads.k_norm, layer, heads.turns, position, key)
+            if len(heads.key_centres):
+                for channel in range(width):
+                    scratch[channel] -= heads.key_centres[layer, head, channel]
             value = source + 4 * heads.shared * width
         remember(key, value, segment[PAGES], cached, position, heads.layout, spare)
 

@@ -82,7 +82,8 @@ class Engine:
         c = self.config
         scales = np.array([c.attention_scale(layer) for layer in range(c.n_layers)], np.float32)
         layouts = self.cache.layout, layout_of(c.head_dim, 1)
-        self._heads = Heads(c.n_heads, c.n_kv_heads, *layouts, scales, *weights.qk_norms, workspace.turns(0))
+        (q_norm, k_norm), centres = weights.qk_norms, weights.key_centres
+        self._heads = Heads(c.n_heads, c.n_kv_heads, *layouts, scales, q_norm, k_norm, centres, workspace.turns(0))
 
     def describe(self, segments: Sequence[Segment]) -> np.ndarray:
         """Embed the segments' tokens, and return the table that describes them to the kernels."""

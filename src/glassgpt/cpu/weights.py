@@ -51,6 +51,10 @@ class Weights:
         norms = [self._norm(layers, width, config.norm == "layer") for _ in range(2)]
         self.qk_norms = [self._norm(layers * config.qk_norm, config.head_dim, False) for _ in range(2)]
         self.norms = dict(zip(config.norms, norms + self.qk_norms, strict=False))
+        # Softmax ignores what all keys have in common. In Pythia's unrotated channels that is so large that it would
+        # drown the rest in rounding, so the part that comes from biases is subtracted before a key is cached.
+        centred = 0 < config.rotary_dim < config.head_dim and not config.qk_norm
+        self.key_centres = self._array((layers * centred, config.n_kv_heads, config.head_dim))
         matrices = [self._matrix(kind, layers, role, matrix) for role, matrix in config.matrices.items()]
         self.blocks = Blocks(ACTIVATIONS.index(config.activation), config.parallel_residual, *norms, *matrices)  # type: ignore[call-arg]
 
@@ -112,6 +116,10 @@ def fill(weights: Weights, checkpoint: Checkpoint, pack: Packer) -> Iterator[int
             weight = join([checkpoint.array(f"{part}.weight") for part in parts])
             bias = join([checkpoint.array_or_zeros(f"{part}.bias", size) for part, size in parts.items()])
             pack(matrix, role, layer, partial(_pieces, Tensor.of(weight), role), bias)
+            if role == "qkv" and len(weights.key_centres):
+                constant = bias + weight @ weights.blocks.norm1.weights[layer, 1, : config.emb_dim]
+                keys = constant[config.attention_dim :][: config.kv_dim].reshape(config.n_kv_heads, -1)
+                weights.key_centres[layer, :, config.rotary_dim :] = keys[:, config.rotary_dim :]
             yield weight.size
     fill_norm(weights.head.norm.weights[0], config.final_norm.name, config.final_norm)
 
