@@ -1,5 +1,6 @@
 """Free guesses (n-gram lookup): after the same few tokens, the model will probably think much as it did last time."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from glassgpt.decoding.sampler import Sampler
 from glassgpt.decoding.sampling import Options
 
 KEYS, SAMPLE_KEYS = (8, 3, 2, 1), (2, 1)  # how many last tokens to match, best first
+LEADS = 0.7, 2, 4  # in nats
 WIDEST = 256  # options; of a wider choice, only the outcome is kept
 
-Kind = tuple[str, int, bool]  # of a guess: what it was made from, how many tokens matched, and whether it is greedy
+# Of a guess: what it was made from, how many tokens matched, how clearly it won, and whether it is greedy.
+Kind = tuple[str, int, int, bool]
 
 
 class Guess(NamedTuple):
@@ -68,15 +71,17 @@ class Recall:
             if constraint and (forced := constraint.after(chain).forced):
                 token, kind = forced[0], None
             else:
-                if not (match := self._look_up(recent)):
+                if not (candidates := self._candidates(recent, chain)):
                     break
-                found, kind = match
+                token, kind = max(candidates, key=lambda candidate: candidate[1].rate)
+                for _, other in candidates:
+                    if other is not kind:
+                        other.forgive()
                 chance *= kind.rate
                 if chance < floor:
                     if not guesses:
                         kind.forgive()
                     break
-                token = found if isinstance(found, int) else self._sampler.draw(found, chain)
                 if constraint and not constraint.after(chain).allows(token):
                     break
             guesses.append(Guess(token, kind, chance))
@@ -84,24 +89,24 @@ class Recall:
             recent += (token,)
         return guesses
 
-    def _look_up(self, recent: tuple[int, ...]) -> tuple[Options | int, Acceptance] | None:
-        """The longest match in its own text or that in the samples, whichever kind has been right more often."""
-        shared, sampling, match = self._shared, self._sampler.sampling, None
-        for length in KEYS:
-            if (found := self._own.get(recent[-length:])) is not None:
-                source = "token" if isinstance(found, int) else "options"
-                match = found, shared.kinds[source, length, sampling.greedy]
-                break
-        for length in SAMPLE_KEYS:
-            if prediction := shared.samples.get(recent[-length:]):
-                kind = shared.kinds["samples", length, sampling.greedy]
-                if match and match[1].rate >= kind.rate:
-                    kind.forgive()
-                    return match
-                if match:
-                    match[1].forgive()
-                return sampling.filter(*prediction), kind
-        return match
+    def _candidates(self, recent: tuple[int, ...], chain: list[int]) -> list[tuple[int, Acceptance]]:
+        """A token from the longest match in its own text, and one from that in the samples, each with its kind."""
+        sampling, matches, candidates = self._sampler.sampling, list[tuple[str, int, Options | int]](), []
+        if length := next((n for n in KEYS if recent[-n:] in self._own), 0):
+            matches.append(("own", length, self._own[recent[-length:]]))
+        if length := next((n for n in SAMPLE_KEYS if recent[-n:] in self._shared.samples), 0):
+            matches.append(("samples", length, sampling.filter(*self._shared.samples[recent[-length:]])))
+        for source, length, found in matches:
+            token, lead = (found, -1) if isinstance(found, int) else self._draw(found, chain)
+            candidates.append((token, self._shared.kinds[source, length, lead, sampling.greedy]))
+        return candidates
+
+    def _draw(self, options: Options, chain: list[int]) -> tuple[int, int]:
+        """The winner, and how many of LEADS it is ahead by. One that wins by far would also win if the odds moved."""
+        ids, scores = self._sampler.noise.add_to(options, chain)
+        best = scores.argmax()
+        lead = scores[best] - np.partition(scores, -2)[-2] if len(ids) > 1 else np.inf
+        return int(ids[best]), bisect(LEADS, lead)
 
 
 def record(guesses: list[Guess], right: int) -> None:
