@@ -21,8 +21,6 @@ LEAST_TOP_P = 0.5  # the lucky tokens miss the winner with a chance of e^(-LUCK 
 
 def fetch_rows(logits: Logits, indices: Sequence[int], wishes: Sequence[Wish | None]) -> list[Shortlist]:
     """The shortlists of some rows or, where the wish is None, the whole row."""
-    if logits.shortlists.__code__.co_argcount == 1:  # until TorchLogits takes wishes
-        wishes = [None] * len(indices)
     rows: dict[int, Shortlist] = {}
     if short := {index: wish for index, wish in zip(indices, wishes, strict=True) if wish is not None}:
         rows.update(zip(short, logits.select(list(short)).shortlists(list(short.values())), strict=True))
