@@ -100,7 +100,8 @@ def _shared_passages(ids: np.ndarray, held_out: np.ndarray) -> Ids:
     found = np.isin(
         hashes(ids[: len(ids) // size * size].reshape(-1, size)), hashes(sliding_window_view(held_out, size))
     )
-    return np.flatnonzero(found)[:, None] * size + [1 - size, 2 * size - 1]  # the passage may reach into its neighbours
+    starts = np.flatnonzero(found) * size
+    return np.stack([starts - size + 1, starts + 2 * size - 1], axis=1)  # the passage may reach into its neighbours
 
 
 def _amount(learned: Ids) -> int:

@@ -1,6 +1,5 @@
 """From a batch to its loss."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,7 +27,7 @@ class Objective(nn.Module):
         self.adapters = Adapters(learner.matrices(), plan.lora_rank)
         self.dtype: torch.dtype = getattr(torch, plan.precision)
         self.stock = learner.stock is not None
-        self.run: Callable[[Batch], Tensor] = partial(features if self.stock else all_logits, self.model)
+        self.run = partial(features, learner.stock) if learner.stock else partial(all_logits, self.model)
         # Evaluation stays uncompiled: it is too brief to repay compiling a second time.
         self.run_in_training = torch.compile(self.run) if plan.compile else self.run
 

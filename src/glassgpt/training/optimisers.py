@@ -58,8 +58,8 @@ class AdamW(Optimiser):
             return
         weights, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
         rates = {"lr": self.rate * rate_share, "beta1": self.momentum, "beta2": 0.95, "weight_decay": self.decay}
-        usual: dict[str, Any] = {"eps": 1e-8, "amsgrad": False, "maximize": False}
-        adamw(weights, gradients, means, squares, [], steps, fused=True, **rates | usual)
+        options: dict[str, Any] = {"fused": True, "eps": 1e-8, "amsgrad": False, "maximize": False, **rates}
+        adamw(weights, gradients, means, squares, [], steps, **options)
 
 
 class Muon(Optimiser):

@@ -39,7 +39,7 @@ def check_folder(settings: TrainSettings, folder: RunFolder) -> None:
         return
     if not settings.files:
         problem = f"{settings.out} holds no run to resume" if settings.resume else "there is nothing to train on"
-        raise GlassGPTError(f"{problem}; name text files or folders, as in: glassgpt train my.txt --out run")
+        raise GlassGPTError(f"{problem}; name text files or folders")
     data = [path for paths in (settings.files, settings.val) if isinstance(paths, tuple) for path in paths]
     for path in (*data, settings.from_, settings.tokenizer):
         named = isinstance(path, str) and path != "-" and Path(path).expanduser().exists()

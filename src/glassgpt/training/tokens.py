@@ -34,7 +34,7 @@ class Tokens:
 
     def tail(self, start: int) -> "Tokens":
         """A text's end, with the documents that lie wholly in it."""
-        rows = self.rows[self.rows[:, 0] >= start] - [start, start, 0]
+        rows = self.rows[self.rows[:, 0] >= start] - np.array([start, start, 0], np.int64)
         return Tokens(self.kind, np.array(self.ids[start:]), rows, self.scored)
 
     def part(self, numbers: Ids) -> "Tokens":
