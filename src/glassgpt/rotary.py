@@ -1,12 +1,11 @@
 """How fast rotary positions turn. Both back ends use these very numbers, as a last bit shows after 4,000 tokens."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassgpt.config import ModelConfig
 
 
-def rotary_frequencies(config: ModelConfig) -> NDArray[np.float32]:
+def rotary_frequencies(config: ModelConfig) -> np.ndarray:
     """Radians a token, for each pair of channels (i, i + rotary_dim / 2).
 
     Models were trained with every step of this rounded to float32, and with angles that are float32 products.

@@ -70,7 +70,7 @@ class Workspace:
         values = allocate((rows, padded(widest + widest // 8) | BLOCK), np.int8)
         sums, is_first = allocate(rows, np.int32), allocate(rows, np.uint8)
         quantised = Quantised(values, widest, sums, allocate(rows), allocate(rows), is_first)
-        return Activations(*(allocate((rows, padded(width) + BLOCK)) for width in widths), quantised)  # type: ignore[call-arg]
+        return Activations._make([*(allocate((rows, padded(width) + BLOCK)) for width in widths), quantised])
 
 
 class Engine:

@@ -139,7 +139,7 @@ def collect(marks: int, size: int, ids: np.ndarray) -> int:
 
 
 @routine
-def weigh(row: np.ndarray, peak: np.float32, coldness: np.float32, weights: np.ndarray) -> np.float32:
+def weigh(row: np.ndarray, peak: np.float32, coldness: np.float32, weights: np.ndarray) -> float:
     """The softmax's numerators, and their sum."""
     sums = splat(0.0)
     for i in range(0, len(row), BLOCK):

@@ -56,7 +56,8 @@ class Weights:
         centred = 0 < config.rotary_dim < config.head_dim and not config.qk_norm
         self.key_centres = self._array((layers * centred, config.n_kv_heads, config.head_dim))
         matrices = [self._matrix(kind, layers, role, matrix) for role, matrix in config.matrices.items()]
-        self.blocks = Blocks(ACTIVATIONS.index(config.activation), config.parallel_residual, *norms, *matrices)  # type: ignore[call-arg]
+        activation, (norm1, norm2) = ACTIVATIONS.index(config.activation), norms
+        self.blocks = Blocks(activation, config.parallel_residual, norm1, norm2, *matrices)
 
         norm, screened = self._norm(1, width, config.norm == "layer"), self.rounded and outputs >= SCREEN_FROM
         screen = self._matrix(INT2, 1, "head", config.head) if screened else None
