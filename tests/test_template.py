@@ -141,3 +141,25 @@ def test_replies_that_cannot_be_told_from_prompts_are_refused(tokenizer):
         stored.encode_turns(conversation("a", "b", "c", "d"))
     with pytest.raises(GlassGPTError, match="no end token"):
         ChatTemplate("{{ messages[-1].content }}", tokenizer).encode_turns(conversation("a", "b"))
+
+
+@pytest.mark.parametrize("extra", [{"weight": 0}, {"train": False}, {"weight": 0.0}])
+def test_a_field_that_is_zero_or_false_is_not_ignored(chat, extra):
+    asked, reply = conversation("a", "b")
+    with pytest.raises(GlassGPTError, match=f"message 2 has '{next(iter(extra))}'"):
+        chat.encode_turns([asked, reply | extra])
+    empty = {"tool_calls": [], "refusal": None, "name": ""}
+    assert chat.encode_turns([asked, reply | empty]) == chat.encode_turns([asked, reply])
+
+
+def test_a_system_message_may_come_last(chat, theirs, tokenizer):
+    messages = [{"role": "user", "content": "a"}, {"role": "system", "content": "S"}]
+    assert chat.render(messages) == theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    plain = ChatTemplate(default_source(tokenizer), tokenizer)
+    assert plain.render(messages) == "S\n\n### Instruction:\na\n\n### Response:\n"
+    for unasked in (messages[1:], [*conversation("a", "b"), messages[1]]):
+        with pytest.raises(GlassGPTError, match="end with a message from the user"):
+            chat.render(unasked)
+    only_first = "{% for m in messages if m.role != 'system' or m == messages[0] %}{{ m.content }}{% endfor %}"
+    with pytest.raises(GlassGPTError, match="system message that comes last"):
+        ChatTemplate(only_first, tokenizer).render(messages)

@@ -14,6 +14,7 @@ Messages = Sequence[Mapping[str, Any]]
 Turns = list[dict[str, str]]  # messages that have been checked
 
 ROLES = ("system", "developer", "user", "assistant")
+NOTHING: tuple[Any, ...] = (None, "", [], (), {})  # as clients fill unused fields; a weight of 0 does ask for something
 MAX_MESSAGES = 10_000
 EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
@@ -95,7 +96,7 @@ def check_messages(messages: Any) -> Turns:
 def _check_message(message: Any, where: str) -> dict[str, str]:
     if not (isinstance(message, Mapping) and "role" in message and "content" in message):
         raise GlassGPTError(f"{where} must have a role and a content, not {reprlib.repr(message)}")
-    if unused := [key for key, value in message.items() if value and key not in ("role", "content")]:
+    if unused := [key for key in message if key not in ("role", "content") and message[key] not in NOTHING]:
         raise GlassGPTError(f"{where} has {reprlib.repr(unused[0])}; only its role and content can be used")
     role, content = message["role"], message["content"]
     check_choice(f"the role of {where}", role, ROLES)
@@ -126,8 +127,10 @@ class ChatTemplate:
     def render_escaped(self, messages: Messages) -> str:
         """The same, with the special tokens of its messages marked as text for the tokenizer."""
         turns = self._escaped(messages)
-        if turns[-1]["role"] != "user":
+        if [turn["role"] for turn in turns if turn["role"] != "system"][-1:] != ["user"]:
             raise GlassGPTError("the conversation must end with a message from the user")
+        if turns[-1]["role"] == "system" and turns[-1]["content"] and not self._shows_last_system:
+            raise GlassGPTError("the chat template leaves out a system message that comes last; put it first")
         return self._run(turns, reply_follows=True)
 
     def encode(self, messages: Messages) -> list[int]:
@@ -177,6 +180,10 @@ class ChatTemplate:
     @cached_property
     def _shows_system(self) -> bool:
         return "0451" in self._run([{"role": "system", "content": "0451"}, {"role": "user", "content": "a"}], True)
+
+    @cached_property
+    def _shows_last_system(self) -> bool:
+        return "0451" in self._run([{"role": "user", "content": "a"}, {"role": "system", "content": "0451"}], True)
 
     def _after(self, *roles: str) -> str:
         """What follows the last message of a sample conversation."""
