@@ -137,10 +137,10 @@ def test_a_table_keeps_the_space_before_a_completion(tokenised, bpe):
 
 
 def test_whatever_is_not_learned_is_named_even_when_the_tokens_are_reused(tokenised, bpe):
-    table = "id,prompt,input,output\n1,Add,1 2,3\n2,Greet,,\n3,Part,, \n"
+    table = "id,prompt,input,output\n1,Add,1+2=,3\n2,Greet,,\n3,Part,, \n"
     for _ in range(2):
         with pytest.warns(UserWarning) as notes:
-            assert examples(tokenised({"a.csv": table}, bpe), bpe) == [("Add\n\n1 23", "3" + END)]
+            assert examples(tokenised({"a.csv": table}, bpe), bpe) == [("Add\n\n1+2=3", "3" + END)]
         unused, empty = (str(note.message) for note in notes)
         assert "not trained on: 'id'" in unused
         assert "empty text or answer: 2" in empty and empty.endswith("a.csv, line 3")
@@ -153,6 +153,7 @@ def test_any_column_and_gzip_and_an_array_of_strings_are_read(tokenised):
     assert decoded(tokenised({"a.json": '["one", "two"]'})) == f"one{END}two"
 
 
+@pytest.mark.filterwarnings("ignore:.*is learned as")
 def test_a_beginning_token_opens_every_document_and_prompt(tokenised):
     tokenizer = Tokenizer.from_characters([*"abc\n", "<s>", END])
     tokenizer.inner.add_special_tokens(["<s>"])
@@ -230,3 +231,37 @@ def test_windows_cover_each_target_once(context, extra, batch):
     assert (
         max(Counter(t for start, length, *_ in rows[: data.count] for t in range(start, start + length)).values()) == 1
     )
+
+
+def test_an_empty_instruction_does_not_hide_a_prompt(tokenised, bpe):
+    rows = {"instruction": None, "prompt": "Q:", "completion": "A"}, {"prompt": "", "Instruction": "Q", "output": "A"}
+    found = examples(tokenised({"a.jsonl": jsonl(*rows)}, bpe), bpe)
+    assert [inputs for inputs, _ in found] == ["Q:A", "### Instruction:\nQ\n\n### Response:\nA"]
+    with pytest.raises(GlassGPTError, match="both 'instruction' and 'prompt'"):
+        tokenised({"a.jsonl": jsonl(rows[0] | {"instruction": "P"})}, bpe)
+
+
+def test_a_whole_number_is_one_label_however_a_table_spells_it(tmp_path, bpe):
+    (path := tmp_path / "a.csv").write_text("text,label\na,1\nb,1.0\nc,10\nd,2.00\ne,-1.0\n")
+    assert Corpus([path], label="label").labels(bpe) == ("-1", "1", "2", "10")
+
+
+@pytest.mark.parametrize(("name", "yes", "no"), [("weight", 1.0, 0), ("train", True, False), ("Loss", True, False)])
+def test_a_mark_on_a_turn_is_accepted_only_if_it_is_followed(tokenised, bpe, name, yes, no):
+    def chat(user, assistant):
+        turns = [
+            {"role": "user", "content": "Hi", name: user},
+            {"role": "assistant", "content": "Yes", name: assistant},
+        ]
+        return tokenised({"a.jsonl": jsonl({"messages": turns})}, bpe)
+
+    assert examples(chat(no, yes), bpe)[0][1] == examples(chat(None, None), bpe)[0][1] == "Yes" + END
+    for marks in [(None, no), (None, 0.5), (0.5 if name == "weight" else yes, yes)]:
+        with pytest.raises(GlassGPTError, match=f"line 1: a turn has '{name.lower()}'"):
+            chat(*marks)
+
+
+def test_a_prompt_that_runs_into_its_completion_is_shown_once(tokenised, bpe):
+    with pytest.warns(UserWarning, match="line 3 is learned as 'The capital isParis'") as notes:
+        tokenised({"a.csv": "prompt, completion\n1+1=, 2\nThe capital is, Paris\nIts river is, the Seine\n"}, bpe)
+    assert len(notes) == 1

@@ -140,3 +140,23 @@ def test_a_module_that_has_learned_is_fine_tuned_gently(train, capsys):
 def test_what_cannot_be_trained_is_refused(train, module, options, message):
     with pytest.raises(GlassGPTError, match=message):
         train(model=module(), **OPTIONS | options)
+
+
+def test_a_run_that_diverges_leaves_the_best_weights_in_the_module(train, tmp_path):
+    module = random_module()
+    with pytest.raises(GlassGPTError, match="training stopped"):
+        train(model=module, learning_rate=1e6, **OPTIONS)
+    assert all(parameter.isfinite().all() for parameter in module.parameters())
+    torch.testing.assert_close(module.state_dict(), torch.load(tmp_path / "run" / "model.pth"), atol=0, rtol=0)
+
+
+def test_overwrite_removes_only_a_state_dict_that_the_run_wrote(train):
+    path = train(model=random_module(), **OPTIONS).out / "model.pth"
+    train(model=random_module(), overwrite=True, **OPTIONS)
+    train(overwrite=True)
+    assert not path.exists()
+    path.write_text("an export")
+    train(overwrite=True)
+    with pytest.raises(GlassGPTError, match=r"model\.pth is not from a run"):
+        train(model=random_module(), overwrite=True, **OPTIONS)
+    assert path.read_text() == "an export"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import shutil
 import signal
@@ -10,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from support import character_tokenizer, random_module
 from torch.nn import functional as F
 
@@ -263,7 +266,7 @@ def test_a_run_whose_first_save_failed_starts_again(train, tmp_path, state):
 
 
 def test_a_piped_corpus_is_never_lost(cli, train, text, tmp_path, small_flags, state):
-    out, corpus = tmp_path / "run", text.read_bytes()
+    out, corpus = tmp_path / "my runs" / "run", text.read_bytes()
     assert cli("train", "-", "--out", out, *small_flags, "--heads=3", stdin=corpus).status == 1
     assert cli("train", "-", "--out", out, *small_flags, "--pause-at=2", "--resume").status == 0
     assert "standard input is empty" in cli("train", "-", "--out", out, *small_flags, "--overwrite").err
@@ -282,3 +285,68 @@ def test_texts_and_rows_from_python_train_as_their_file_does_and_resume(train, t
     torch.testing.assert_close(state(train("rows", ({"Text": one} for one in texts)).out), expected, atol=0, rtol=0)
     out = train("texts", texts, pause_at=3).out
     torch.testing.assert_close(state(glassgpt.train(out=out, resume=True, device="cpu").out), expected, atol=0, rtol=0)
+
+
+def test_a_renamed_corpus_stops_a_resume(train, text, tmp_path):
+    books = shutil.copytree(text.parent, tmp_path / "My Books")
+    out = train(files=books, pause_at=3).out
+    before = contents(out)
+    books.rename(tmp_path / "Books")
+    with pytest.raises(GlassGPTError, match=r"no file or folder.*My Books"):
+        glassgpt.train(out=out, resume=True, device="cpu")
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("had_val", [False, True])
+def test_a_run_in_format_version_1_takes_no_other_val(tmp_path, state, had_val):
+    out = Path(shutil.copytree(Path(__file__).with_name("run-v1"), tmp_path / "run"))
+    for name, words in (("a", "abc cab "), ("held", "ba "), ("seen", "abc cab ")):
+        (tmp_path / f"{name}.txt").write_text(words * 40)
+    with safe_open(RunFolder(out).state, "pt") as file:
+        header = json.loads(file.metadata()["glassgpt_training"])
+    header["settings"]["val"] = [str(tmp_path / "held.txt")] if had_val else []
+    tensors = {name: tensor.clone() for name, tensor in state(out).items()}
+    save_file(tensors, RunFolder(out).state, {"glassgpt_training": json.dumps(header)})
+    options = {"files": tmp_path / "a.txt", "out": out, "resume": True, "device": "cpu"}
+    with pytest.raises(GlassGPTError, match="`val` is not what this run has held out"):
+        glassgpt.train(val=tmp_path / "seen.txt", **options)
+    if had_val:
+        assert glassgpt.train(val=tmp_path / "held.txt", **options).held_out_tokens == 119
+
+
+def test_an_adapter_names_its_base_from_any_folder_and_only_a_runs_own_is_removed(train, tmp_path, monkeypatch):
+    base = train("base").out
+    monkeypatch.chdir(tmp_path)
+    out = train(from_="base", lora=True, pause_at=1).out
+    config = out / "adapter" / "adapter_config.json"
+    shutil.rmtree(config.parent)  # so that the one below is the resumed run's
+    monkeypatch.chdir(out)
+    train(from_="base", resume=True)
+    assert json.loads(config.read_text())["base_model_name_or_path"] == str(base)
+    train(overwrite=True)
+    assert not config.exists()
+    config.write_text("mine")
+    train(overwrite=True)
+    with pytest.raises(GlassGPTError, match=r"adapter_config\.json is not from a run"):
+        train(from_=base, lora=True, overwrite=True)
+    assert config.read_text() == "mine"
+
+
+def test_a_loaded_folder_is_trained_into_under_windows_rule_for_open_files(train, text, monkeypatch):
+    """Nothing is renamed over a file that is being read."""
+    out = train(pause_at=1).out
+    loaded, weights, refused = glassgpt.load(out, device="torch-cpu"), out / "model.safetensors", []
+    before, replace = loaded.logits("the"), os.replace
+
+    def checked(source, target):
+        if Path(target) == weights and weights.exists():
+            refused.append(source)
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", checked)
+    monkeypatch.setattr(os, "rename", checked)
+    result = train(resume=True, eval_every=2)
+    assert refused and result.loss == pytest.approx(plain_loss(out, text), abs=1e-5)
+    assert weights.read_bytes() == (train("whole").out / weights.name).read_bytes()
+    np.testing.assert_array_equal(loaded.logits("the"), before)

@@ -8,10 +8,15 @@ import torch
 
 from glassgpt import GlassGPTError, ModelConfig
 from glassgpt.training.batches import Windows
+from glassgpt.training.folder import RunFolder
 from glassgpt.training.plan import choose_model, make_plan
+from glassgpt.training.report import FolderReport
 from glassgpt.training.settings import TrainSettings
+from glassgpt.training.start import start
 from glassgpt.training.tokens import Tokens
 from glassgpt.training.world import World
+
+SPACED = ["My Books", ["My Books", "the rest of my books"], ["Acme Inc."], ["/no such/A B and Co."], ["my a.txt\n"]]
 
 
 def test_help_groups_every_setting_and_shows_the_data(cli):
@@ -41,7 +46,7 @@ def test_compiling_is_on_by_default_only_where_it_can_work(train, monkeypatch):
     assert (compiles(None), compiles("Triton")) == (True, False)
 
 
-@pytest.mark.parametrize("items", [["my story.txt"], ["stories", "notes"], ["a.txt", "b c.jsonl.gz"]])
+@pytest.mark.parametrize("items", [["my story.txt"], ["stories", "notes"], ["a.txt", "b c.jsonl.gz"], *SPACED])
 def test_mistyped_paths_are_not_taken_for_texts(train, items):
     with pytest.raises(GlassGPTError, match="there is no file or folder"):
         train(files=items)
@@ -97,3 +102,22 @@ def test_the_default_size_grows_with_the_corpus_and_the_time():
 
     assert width(10**4, 10**4) < width(10**6, 10**4) < width(10**9, 10**4)
     assert width(10**9, 0.1) < width(10**9, 60) < width(10**9, 10**4)
+
+
+def test_a_command_and_a_toml_file_take_only_paths(cli, train, text, tmp_path, small_flags):
+    sentence = "the cat sat on a mat and the dog ran to a mat."
+    (config := tmp_path / "a.toml").write_text(f'val = ["{sentence}"]')
+    for arguments in (["--val", sentence], ["--val", "held out"], ["/no such/more books"], ["--config", config]):
+        assert "no file or folder" in cli("train", text, *arguments, "--out", tmp_path / "run", *small_flags).err
+    for options in ({"val": sentence}, {"config": config}, {"files": [str(text.parent), sentence, sentence]}):
+        with pytest.raises(GlassGPTError, match="no file or folder"):
+            train(**options)
+    assert train(val=[sentence]).held_out_tokens == len(sentence) - 1
+
+
+@pytest.mark.parametrize(("asked", "found"), [(None, "cuda"), ("auto", "cuda"), ("cuda", "cuda"), (None, "cpu")])
+def test_a_gpu_that_was_not_asked_for_is_announced(tmp_path, capsys, asked, found):
+    settings = TrainSettings((str(tmp_path / "missing"),), device=asked)
+    with pytest.raises(GlassGPTError, match="no file or folder"):  # before anything needs the GPU
+        start(settings, RunFolder(tmp_path / "run"), World(torch.device(found)), FolderReport(tmp_path, quiet=False))
+    assert ("never been tested; `device" in capsys.readouterr().err) == (found == "cuda" != asked)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from glassgpt.cli import options, terminal
-from glassgpt.training import train
+from glassgpt.training.run import train_with
 from glassgpt.training.settings import TrainSettings
 
 
@@ -34,7 +34,8 @@ def command(
       glassgpt train chats.jsonl --from gpt2 --lora --out tuned
       glassgpt train spam.csv --from gpt2 --label Label --out filter
     """
-    result = train(files, config=config, **settings)
+    data = {"files": files or None, "val": settings.get("val") or None}  # an empty list would override the TOML file's
+    result = train_with(TrainSettings.of(settings | data, config))
     if os.environ.get("RANK", "0") != "0":  # under torchrun, one process speaks for all
         return
     if json:

@@ -20,6 +20,7 @@ from glassgpt.tokenizer import Tokenizer
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 ANSWER_FIELDS = ("output", "completion", "response")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+TURN_MARKS = ("weight", "train", "loss")  # how data sets say whether a turn is to be learned
 MOST_LABELS = 1000
 
 
@@ -49,6 +50,7 @@ class Corpus:
     def __post_init__(self) -> None:
         self._unused: Counter[str] = Counter()
         self._empty: list[Any] = [0, None]  # how many rows have nothing to learn, and where the first is
+        self._joined: str | None = None  # the first prompt and completion that run together, and where
 
     @property
     def size(self) -> int:
@@ -87,6 +89,10 @@ class Corpus:
             notes.append(f"fields that are not trained on: {names}{hint}")
         if self._empty[0]:
             notes.append("rows skipped for an empty text or answer: {:,}, the first at {}".format(*self._empty))
+        if self._joined:
+            notes.append(
+                f"{self._joined}, as nothing is put between a prompt and its completion; add any space yourself"
+            )
         return notes
 
     def labels(self, tokenizer: Tokenizer) -> tuple[str, ...]:
@@ -127,8 +133,8 @@ class Corpus:
         return Piece(record.where, _text(record, name)), [name]
 
     def _example(self, record: Record) -> tuple[Piece, list[str | None]]:
-        instructed = record.find("instruction") is not None
-        asking, answering = "instruction" if instructed else "prompt", str(record.only(*ANSWER_FIELDS))
+        asking, answering = str(record.only("instruction", "prompt")), str(record.only(*ANSWER_FIELDS))
+        instructed = asking == record.find("instruction")
         if isinstance(record.value(asking), list):
             messages = record.array(asking) + record.array(answering)
             return _conversation(record, messages), [asking, answering, "system"]
@@ -140,8 +146,10 @@ class Corpus:
             piece = _conversation(record, [asked, {"role": "assistant", "content": answer}])
             return piece, [asking, beside, answering, "system"]
         template = DEFAULT_TEMPLATE if instructed else PLAIN_TEMPLATE
-        piece = Piece(record.where, answer, prompt=apply_template(template, question, more), template=template)
-        return piece, [asking, beside, answering]
+        prompt = apply_template(template, question, more)
+        if not self._joined and re.fullmatch("[A-Za-z0-9]{2}", prompt[-1:] + answer[:1]):
+            self._joined = f"{record.where} is learned as {prompt[-20:] + answer[:20]!r}"
+        return Piece(record.where, answer, prompt=prompt, template=template), [asking, beside, answering]
 
 
 def _document(where: str, chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
@@ -162,7 +170,15 @@ def _message(message: Any) -> Any:
     fields = {{"from": "role", "value": "content"}.get(key.lower(), key.lower()): message[key] for key in message}
     if isinstance(role := fields.get("role"), str):
         fields["role"] = SHAREGPT_ROLES.get(role.lower(), role.lower())
-    return fields if len(fields) == len(message) else message
+    if len(fields) < len(message):
+        return message
+    learned = fields.get("role") == "assistant"
+    for name in TURN_MARKS:
+        value = fields.pop(name, None)
+        if value not in (None, learned) and (name, value) != ("weight", 1):
+            cure = "every assistant's turn is learned alike, and no other, so leave out the mark or the conversation"
+            raise GlassGPTError(f"a turn has {name!r}: {reprlib.repr(value)}, but {cure}")
+    return fields
 
 
 def _label(record: Record, name: str) -> str:
@@ -171,7 +187,7 @@ def _label(record: Record, name: str) -> str:
         value = int(value)
     if not isinstance(value, str | int) or not str(value).strip():
         raise record.error(f"the label {name!r} must be a word or a whole number, not {reprlib.repr(value)}")
-    return str(value).strip()
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value).strip())  # the same, where a table spells it
 
 
 def _text(record: Record, name: str, exact: bool = False) -> str:

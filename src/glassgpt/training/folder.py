@@ -28,7 +28,7 @@ from glassgpt.text.reading import read_json_object
 from glassgpt.tokenizer import Tokenizer
 from glassgpt.training.held_out import hold_out_tenth
 from glassgpt.training.learner import ADAPTER, STATE_DICT
-from glassgpt.training.settings import Data, InMemory
+from glassgpt.training.settings import IN_MEMORY, Data, InMemory
 from glassgpt.training.tokens import TokenFile, Tokens
 
 FORMAT_VERSION = 2
@@ -52,6 +52,7 @@ class State:
     about: Checkpoint
     held_out: Tokens | None  # None if a run of format 1 no longer shows what it held out
     position: Position = field(default_factory=Position)
+    base: str | None = None  # where another program finds the model that the run started from
 
 
 class RunFolder:
@@ -91,7 +92,11 @@ class RunFolder:
     def first_save(self, settings: Mapping[str, Any], writes_folder: bool) -> Iterator[None]:
         """The block saves step 0. If it fails, `resume` finds the settings and starts again."""
         # No part of an earlier run's model may pass for this run's. A new model folder replaces an old one by itself.
-        earlier = [self.path / STATE_DICT, *model_files(self.path / ADAPTER)] if self.has_run else []
+        earlier = self._extras(self._last_settings())
+        if others := [path for path in self._extras(settings) if path not in earlier]:
+            raise GlassGPTError(
+                f"{others[0]} is not from a run, so it is not replaced; move it or choose another `out`"
+            )
         if not (writes_folder and hf_folder.has_model(self.path)) and (files := model_files(self.path)):
             if not self.has_run:
                 raise GlassGPTError(f"{files[0]} is not from a run, so it is not replaced; choose another `out`")
@@ -102,6 +107,19 @@ class RunFolder:
             path.unlink(missing_ok=True)
         yield
         self.starting.unlink()
+
+    def _last_settings(self) -> Mapping[str, Any]:
+        """Those of the run that is here, or none if that cannot be read."""
+        with suppress(GlassGPTError):
+            return read_json_object(self.starting) if self.starting.exists() else self.read_state().settings
+        return {}
+
+    def _extras(self, settings: Mapping[str, Any]) -> list[Path]:
+        """The files here that a run with these settings writes beside its model. Any others are the user's exports."""
+        lora = settings.get("lora") or settings.get("lora_rank")
+        adapter = lora and "label" not in settings and not settings.get("from_", IN_MEMORY).endswith(IN_MEMORY)
+        files = model_files(self.path / ADAPTER) if adapter else []
+        return [*files, *self.path.glob(STATE_DICT)] if "model" in settings else files
 
     def keep(self, data: Data, role: str, earlier: tuple[str, ...] | None) -> tuple[str, ...]:
         """Paths at which a resumed run finds the data from anywhere. What is in no file yet is copied into the run.
@@ -156,6 +174,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "settings": state.settings,
             "position": asdict(state.position),
+            "base": state.base,
             "config": about.config.changed(),
             "difference": about.difference,
             "template": about.template,
@@ -194,7 +213,7 @@ class RunFolder:
             tokenizer = Tokenizer(inner, header["eos_ids"], header["named_tokens"])
             facts = {name: header[name] for name in ("template", "chat_template", "difference")}
             about = Checkpoint(ModelConfig.of(header["config"]), {}, tokenizer, **facts)
-            return State(dict(header["settings"]), about, held_out, Position(**header["position"]))
+            return State(dict(header["settings"]), about, held_out, Position(**header["position"]), header.get("base"))
 
     def read_tensors(self, part: str) -> dict[str, Tensor]:
         """The "weights", or what was "learned" beside them."""

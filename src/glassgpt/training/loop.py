@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from glassgpt.training.plan import flops_per_token
 from glassgpt.training.report import FolderReport, Report
 from glassgpt.training.result import TrainResult
 from glassgpt.training.samples import write_sample
-from glassgpt.training.settings import IN_MEMORY, TrainSettings
+from glassgpt.training.settings import TrainSettings
 from glassgpt.training.start import Start, check_folder, datasets, start
 from glassgpt.training.trainer import Measure, Trainer
 from glassgpt.training.world import World
@@ -51,6 +50,7 @@ def run(settings: TrainSettings) -> TrainResult:
         report = FolderReport(folder.path, bool(settings.quiet)) if world.leads else Report()
         try:
             begun, learner = _begin(settings, folder, world, report, stack)
+            stack.callback(_hand_back, learner, folder)
             loop = Loop(begun, stack.enter_context(Trainer.of(learner, begun.plan, world)), folder, report)
             if isinstance(report, FolderReport):
                 stack.enter_context(report.opened(loop.position.step, bool(loop.settings.tensorboard)))
@@ -63,6 +63,12 @@ def run(settings: TrainSettings) -> TrainResult:
     if signals:
         signal.raise_signal(signals[0])  # with everything saved and closed, it now has its usual effect
     return result
+
+
+def _hand_back(learner: Learner, folder: RunFolder) -> None:
+    """However a run ends, the caller's module is left with the best weights."""
+    if learner.borrowed and (weights := learner.read(folder.path)):
+        learner.load(weights)
 
 
 def _begin(
@@ -97,7 +103,7 @@ class Loop:
         self.probe = self.held_out.sample(self.plan.probe_tokens)
 
         self.position = folder.read_state().position if begun.resumed else Position()
-        self.state = State(self.settings.to_json(), self.learner.about, begun.parts.held_out, self.position)
+        self.state = State(self.settings.to_json(), self.learner.about, begun.parts.held_out, self.position, begun.base)
         if begun.resumed:
             trainer.load_state_dict(folder.read_tensors("learned"))
 
@@ -190,8 +196,6 @@ class Loop:
         else:
             self.report.note(spell(f"saved at step {position.step:,}; go on with `resume=True`"))
         self.world.lead(lambda: self.folder.drop_tokens_but(self.begun.token_files))
-        if self.learner.borrowed and (weights := self.learner.read(self.folder.path)):
-            self.learner.load(weights)  # so that the caller's module is the one that the result describes
         spent = position.step, position.tokens, position.seconds
         labelled = self.best.accuracy, self.best.table(self.learner.about.config.labels)
         return TrainResult(self.folder.path, self.best.loss, count_targets(rows), *spent, finished, *labelled)
@@ -225,17 +229,9 @@ class Loop:
         if best:
             self.best = measure
         if best and not saved:
-            self.world.lead(lambda: self.learner.write(self.folder.path, self.trainer.adapters, self.base))
+            self.world.lead(lambda: self.learner.write(self.folder.path, self.trainer.adapters, self.state.base))
         accuracy = {} if measure.accuracy is None else {"accuracy": measure.accuracy}
         self.record(held_out_loss=measure.loss, held_out_tokens=count_targets(rows), best=best, **accuracy)
-
-    @property
-    def base(self) -> str | None:
-        """Where another program finds the model that this run started from."""
-        source = self.settings.from_
-        if source is None or source.endswith(IN_MEMORY):
-            return None
-        return str(path.absolute()) if (path := Path(source).expanduser()).exists() else source
 
     def save(self) -> None:
         self.checked(torch.nn.utils.get_total_norm(self.trainer.parameters.values()).item())

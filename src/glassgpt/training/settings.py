@@ -217,17 +217,9 @@ def _paths_or_items(name: str, value: Any) -> Data:
     if hasattr(value, "columns"):  # a DataFrame, which yields its columns' names
         return InMemory(value)
     items = list(value)
-    if any(isinstance(item, Mapping) for item in items) or _are_texts(items):
+    if any(isinstance(item, Mapping) for item in items):
         return InMemory(items)
     return tuple(_path(name, item) for item in items)
-
-
-def _are_texts(items: list[Any]) -> bool:
-    """A mistyped path must not be learned as a text, so strings are paths unless they clearly are not."""
-    if not all(isinstance(item, str) for item in items) or any(map(os.path.isfile, items)):
-        return False
-    prose = (item for item in items if len(item.split()) > 1 and not os.path.isdir(item))  # noqa: PTH112  # any length
-    return any("\n" in item or not Path(item).suffix[1:].isalnum() for item in prose)
 
 
 def _path(name: str, value: Any) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from glassgpt.errors import GlassGPTError, require, warn
+from glassgpt.errors import GlassGPTError, require, spell, warn
 from glassgpt.template import default_source
 from glassgpt.text.folders import find_files
 from glassgpt.text.inputs import Reading
@@ -16,9 +16,14 @@ from glassgpt.training.held_out import Spliced, Split, split
 from glassgpt.training.learner import Learner
 from glassgpt.training.plan import Plan, choose_context, choose_model, make_plan, with_budget
 from glassgpt.training.report import Report
-from glassgpt.training.settings import TrainSettings
+from glassgpt.training.settings import IN_MEMORY, TrainSettings
 from glassgpt.training.tokens import Encoder, TokenFile, Tokens, tokenise
 from glassgpt.training.world import World
+
+OTHER_VAL = (
+    "`val` is not what this run has held out so far, so its losses could not be compared; "
+    "put that data back, or train on from this run with `from_` and another `out`"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Start:
     token_files: list[TokenFile]
     parts: Split
     resumed: bool
+    base: str | None
 
 
 def check_folder(settings: TrainSettings, folder: RunFolder) -> None:
@@ -53,10 +59,14 @@ def check_folder(settings: TrainSettings, folder: RunFolder) -> None:
 def start(settings: TrainSettings, folder: RunFolder, world: World, report: Report) -> tuple[Start, Learner]:
     """Tokenise, plan and, for a new run, save step 0. The folder must be claimed."""
     require("matplotlib", "torch", "training")
+    if world.device.type == "cuda" and settings.device in (None, "auto"):
+        report.note(spell("training on the GPU, where it has never been tested; `device='cpu'` trains on the CPU"))
     state = folder.read_state() if settings.resume and folder.has_state else None
     if settings.resume and not state:
         report.note("there is no saved step to resume, so the run starts from the beginning")
     settings = _with_files(settings, state, folder)
+    if state and state.held_out is None:
+        _check_same_val(settings, state, folder)
     if settings.tensorboard:
         require("tensorboard", "tensorboard", "`tensorboard`")
 
@@ -91,14 +101,30 @@ def start(settings: TrainSettings, folder: RunFolder, world: World, report: Repo
     pinned = plan.pinned(with_budget(settings, tuning))
     if origin.config is None:
         pinned = replace(pinned, layers=config.n_layers, heads=config.n_heads, width=config.emb_dim)
+    base = (state.base if state else None) or _base(pinned.to_json().get("from_"))
     if not state:
         with folder.first_save(settings.to_json(), writes_folder=learner.stock is not None):
             learner.write(folder.path)
-            folder.write_state(State(pinned.to_json(), learner.about, parts.held_out), learner.tensors(), {})
+            folder.write_state(State(pinned.to_json(), learner.about, parts.held_out, base=base), learner.tensors(), {})
     _describe(plan, learner, data, held_out, world, report)
     # As the run will remember them, which leaves out any model in memory.
     remembered = TrainSettings.of(pinned.to_json() | {"pause_at": settings.pause_at})
-    return Start(remembered, plan, list(token_files), parts, resumed=state is not None), learner
+    return Start(remembered, plan, list(token_files), parts, resumed=state is not None, base=base), learner
+
+
+def _base(source: str | None) -> str | None:
+    """A name for the model of `from_` that holds in any working folder."""
+    if source is None or source.endswith(IN_MEMORY):
+        return None
+    return str(path.absolute()) if (path := Path(source).expanduser()).exists() else source
+
+
+def _check_same_val(settings: TrainSettings, state: State, folder: RunFolder) -> None:
+    """For a run of format 1, which has only the paths of what it held out."""
+    assert isinstance(settings.val, tuple)
+    earlier = folder.keep(tuple(state.settings.get("val", ())), "val", None)
+    if {Path(path).resolve() for path in settings.val} != {Path(path).resolve() for path in earlier}:
+        raise GlassGPTError(OTHER_VAL)
 
 
 def _with_files(settings: TrainSettings, state: State | None, folder: RunFolder) -> TrainSettings:
@@ -131,10 +157,7 @@ def _split(tokens: Tokens, val: Tokens | None, earlier: Tokens | None) -> Split:
     if (held_out := val or earlier) and held_out.kind != tokens.kind:
         raise GlassGPTError("the training data and the held-out data must be of one kind: both text, or both examples")
     if val and earlier and not val.same_as(earlier):
-        raise GlassGPTError(
-            "`val` is not what this run has held out so far, so its losses could not be compared; "
-            "put that data back, or train on from this run with `from_` and another `out`"
-        )
+        raise GlassGPTError(OTHER_VAL)
     parts = split(tokens, val, earlier)
     if parts.copies:
         unit = "tokens" if tokens.kind == "text" else "examples"
