@@ -143,3 +143,11 @@ def test_one_prompt_is_not_taken_for_many(tiny, one):
     for call in tiny.generate_batch, tiny.score_batch, lambda prompts: tiny.activations(prompts, "residual"):
         with pytest.raises(GlassGPTError, match="takes a list"):
             call(one)
+
+
+def test_an_unknown_setting_is_named_with_the_nearest(tiny):
+    for call, prompt in (tiny.generate, "a"), (tiny.stream, "a"), (tiny.generate_batch, ["a"]):
+        with pytest.raises(GlassGPTError, match="no setting 'max_new_tokens'; did you mean `max_tokens`"):
+            call(prompt, max_new_tokens=3)
+    with pytest.raises(GlassGPTError, match="no setting 'windows'; did you mean `window`"):
+        tiny.score_batch(["a"], windows=3)

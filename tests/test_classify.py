@@ -112,3 +112,17 @@ def test_an_error_names_its_row_and_spares_the_files(cli, folder, tiny_folder, t
     assert cli("classify", "-m", folder, "-f", source, "-o", source).status == 1
     assert "language model" in cli("classify", "-m", tiny_folder, "a", "-o", out).err
     assert (source.read_text("utf-8"), out.read_text()) == ("text\nfine\nü\n", "earlier")
+
+
+def test_a_folder_of_files_that_spell_their_columns_differently(cli, folder, tmp_path):
+    (tmp_path / "a.csv").write_text("id,text,label\n1,one,x\n")
+    (tmp_path / "b.csv").write_text("ID,Text,Label\n2,two,y\n")
+    (tmp_path / "c.jsonl").write_text('{"id": 3, "text": null, "label": "z"}\n')
+    status, out, _ = cli("classify", "-m", folder, "-f", tmp_path, "--format", "csv")
+    rows = csv.DictReader(io.StringIO(out))
+    assert status == 0
+    assert [(row["id"], row["text"], row["input_label"], row["file"], bool(row["label"])) for row in rows] == [
+        ("1", "one", "x", str(tmp_path / "a.csv"), True),
+        ("2", "two", "y", str(tmp_path / "b.csv"), True),
+        ("3", "", "z", str(tmp_path / "c.jsonl"), False),
+    ]

@@ -150,3 +150,33 @@ def test_a_models_files_are_refused(tmp_path):
     check_replaceable(tmp_path / "model.PTH", weights=True)
     check_replaceable(tmp_path / "config.json")
     check_replaceable(folder / "scores.csv")
+
+
+@posix
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_the_target_of_a_redirect_is_not_replaced(old, stream, tiny_folder):
+    command = [sys.executable, "-m", "glassgpt", "score", "Hi", "-m", tiny_folder, "--json", "--out", f"/dev/{stream}"]
+    with old.open("a") as appended:
+        assert subprocess.run(command, **{stream: appended}, check=False).returncode == 1
+    assert old.read_text().startswith("old") and "logprob" not in old.read_text()
+
+
+TERMINATED_EXPORT = """
+import signal
+from glassgpt.checkpoint import hf
+from glassgpt.cli import main
+
+def write_half(tensors, path):
+    path.write_text("half of the weights")
+    signal.raise_signal(signal.SIGTERM)
+
+hf.write_safetensors = write_half
+main()
+"""
+
+
+@posix
+def test_sigterm_during_a_folder_export_leaves_nothing(tiny_folder, tmp_path):
+    command = [sys.executable, "-c", TERMINATED_EXPORT, "convert", tiny_folder, tmp_path / "model"]
+    done = subprocess.run(command, capture_output=True, check=False)
+    assert (done.returncode, done.stderr, list(tmp_path.rglob("*"))) == (143, b"", [])

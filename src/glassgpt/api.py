@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
 from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import RAW, Sampling, likeliest, log_softmax
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.edits import Edit, Edits, LayerHead, list_edits
-from glassgpt.errors import GlassGPTError, GlassGPTWarning, check_int
+from glassgpt.errors import GlassGPTError, GlassGPTWarning, check_int, check_names
 from glassgpt.files import PathLike
 from glassgpt.inspection import Inspection, Sweep, Tracer, patch
 from glassgpt.prompts import Prompt, Prompts, Text
@@ -150,6 +151,7 @@ class Model:
         self, texts: Iterable[Text], bos: bool = False, stride: int | None = None, **options: Any
     ) -> list[Score]:
         """Score many texts at once, each as `score` would with the same arguments."""
+        check_names(options, ("bos", "stride", "prompt", "window", "edits", "parts"))
         return list(self.score_each(_several(texts, "score_batch", "score"), bos, stride, **options))
 
     def score_each(
@@ -300,6 +302,7 @@ class Model:
         self, prompts: Iterable[Prompt], max_tokens: int, settings: dict[str, Any], edits: AnyEdits
     ) -> list[Stream]:
         """All at once, so that a bad prompt is found before any work is done."""
+        check_names(settings, [one.name for one in fields(Sampling)])
         sampling, edits, streams = Sampling(max_tokens, **settings), list_edits(edits), []
         for prompt in prompts:
             streams.append(self.prepare(prompt, sampling, edits=edits))

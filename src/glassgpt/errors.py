@@ -8,7 +8,8 @@ import math
 import re
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
 from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
@@ -68,6 +69,15 @@ def check_number(name: str, value: Any, low: float, high: float = 1e30) -> float
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise GlassGPTError(f"{name} must be one of {', '.join(choices)}, not {reprlib.repr(value)}")
+
+
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword argument that is not a setting, and name the nearest that is."""
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(name, known, 1)
+            cure = f"did you mean `{nearest[0]}`?" if nearest else f"there are {', '.join(known)}"
+            raise GlassGPTError(f"there is no setting {reprlib.repr(name)}; {cure}")
 
 
 def require(module: str, extra: str, purpose: str) -> None:

@@ -44,7 +44,7 @@ SCRATCH = ".glassgpt-{}.tmp"
 
 
 def check_replaceable(path: PathLike, inputs: Iterable[PathLike] = (), *, weights: bool = False) -> None:
-    """Refuse an output file that would take the place of an input, or of part of a model.
+    """Refuse an output file that would take the place of an input, of a redirect's target, or of part of a model.
 
     With `weights` the output is itself a model, so it may replace a file of weights that stands alone.
     """
@@ -55,6 +55,12 @@ def check_replaceable(path: PathLike, inputs: Iterable[PathLike] = (), *, weight
         raise GlassGPTError(f"{path} is not a regular file; choose another path")
     if any(os.path.samestat(path.stat(), status) for status in _statuses(inputs)):
         raise GlassGPTError(f"{path} is also an input, and writing would replace it; choose another path")
+    for descriptor, stream in (1, "output"), (2, "error"):
+        with suppress(OSError):  # it may be closed
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                raise GlassGPTError(
+                    f"{path} is where standard {stream} goes, and writing would replace it; choose another path"
+                )
     for name in (path, path.resolve()):
         if _in_model_folder(name) or (name.suffix.lower() in WEIGHT_SUFFIXES and not weights):
             raise GlassGPTError(f"{path} is part of a model, and writing would replace it; choose another path")

@@ -142,3 +142,10 @@ def test_a_locale_that_is_not_utf8_changes_nothing(cli, tiny_folder, tmp_path):
         command = [sys.executable, "-m", "glassgpt", *common, "--file", tmp_path / name]
         lines = subprocess.run(command, env=ascii_locale, capture_output=True, check=True).stdout.splitlines()
         assert [(row["token"], row["logprob"]) for row in map(json.loads, lines)] == clean
+
+
+def test_prompts_from_several_files(cli, tiny_folder, tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    (tmp_path / "b.csv").write_text("prompt\nthree\n")
+    out = cli("generate", "-m", tiny_folder, "-f", tmp_path / "a.txt", "-f", tmp_path / "b.csv", "--json").out
+    assert [json.loads(line)["prompt"] for line in out.splitlines()] == ["one", "two", "three"]

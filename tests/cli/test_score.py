@@ -11,7 +11,9 @@ from support import random_module, tiny_model
 
 import glassgpt
 from glassgpt.cli.rows import JsonRows
+from glassgpt.cli.score_output import Report
 from glassgpt.scoring import windows
+from glassgpt.text import inputs
 from glassgpt.tokenizer import Tokenizer
 
 SENTENCES = ["The café, at last.", "Long and winding. " * 8 + "End"]
@@ -226,3 +228,47 @@ def test_out_replaces_no_input_or_model_and_keeps_mode_and_link(score, tiny, tmp
     (tmp_path / "link.csv").symlink_to("s.csv")
     assert score("a b", "--out", "link.csv").status == 0 and (tmp_path / "link.csv").is_symlink()
     assert (tmp_path / "s.csv").stat().st_mode & 0o777 == 0o600 and len(pandas.read_csv("s.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.jsonl", '{"text": " Paris is"}', []),
+        ("a.csv", 'id,text\n1," Paris is "', []),
+        ("a.tsv", "id\ttext\n1\t Paris is", []),
+        ("a.txt", " Paris is \n", ["--lines"]),
+        ("a.csv", "id,word\n1, Paris \n1,  is", ["--join", "id"]),
+    ],
+)
+def test_a_text_keeps_the_space_between_it_and_a_prompt(score, tiny, tmp_path, name, content, flags):
+    (tmp_path / name).write_text(content)
+    (row,) = rows(score("-f", name, "--prompt", "The capital", "--by", "text", "--json", *flags))
+    assert row["tokens"] == len(" Paris is")
+    assert row["logprob"] == pytest.approx(tiny.score(" Paris is", prompt="The capital").logprobs.sum(), abs=1e-4)
+
+
+def test_a_megabyte_without_spaces_is_streamed(cli, tmp_path, monkeypatch):
+    text, counts, held = "".join(map(chr, range(0x4E00, 0x4E00 + 50))) * 7000, {"read": 0, "written": 0}, []
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    module = random_module(vocab_size=51, n_layers=1)
+    glassgpt.load(module, tokenizer=Tokenizer.from_characters([*text[:50], "<|endoftext|>"])).save(tmp_path / "model")
+    read_chunks, write = inputs.read_chunks, Report.write
+
+    def counted_chunks(*arguments):
+        counts["read"] = 0  # a first pass finds the size
+        for chunk in read_chunks(*arguments):
+            counts["read"] += len(chunk)
+            yield chunk
+
+    def counted_write(self, labels, rows, part):
+        held.append(counts["read"] - counts["written"])
+        counts["written"] += len(part.ids)
+        write(self, labels, rows, part)
+
+    monkeypatch.setattr(inputs, "read_chunks", counted_chunks)
+    monkeypatch.setattr(Report, "write", counted_write)
+    (row,) = rows(
+        cli("score", "-m", tmp_path / "model", "-f", tmp_path / "a.txt", "--by", "text", "--stride", 64, "--json")
+    )
+    assert len(text.encode()) > 1 << 20 and row["tokens"] == len(text) - 1
+    assert max(held) < len(text) / 4

@@ -163,7 +163,7 @@ def test_ways_to_spell_a_question(write, name, content):
         ("choice", {"text": "a"}, "the fields must include choices"),
         ("choice", {"good": "a", "bad": "ñ"}, "this model has never seen the character 'ñ'"),
         ("cloze", {"text": "word"}, "a passage needs a last word"),
-        ("cloze", {"text": None}, "the field 'text' must be a string"),
+        ("cloze", {"text": 3}, "the field 'text' must be a string"),
         ("perplexity", {"body": "a b"}, "there is no field 'text' or 'sentence', only 'body'; name the field"),
         ("perplexity", {"text": "a \ud800"}, "character 2 of the text is not valid Unicode"),
     ],
@@ -179,3 +179,10 @@ def test_nothing_to_do_is_an_error(tiny, write, task):
         task(tiny, write(""))
     with pytest.raises(GlassGPTError, match="limit must be"):
         task(tiny, write(""), limit=0)
+
+
+def test_an_unknown_setting_is_named(tiny):
+    with pytest.raises(GlassGPTError, match="no setting 'bos'; there are limit"):
+        evaluation.cloze(tiny, ["a b"], bos=True)
+    with pytest.raises(GlassGPTError, match="no setting 'line'; did you mean `lines`"):
+        evaluation.perplexity(tiny, ["a b"], line=True)

@@ -245,3 +245,13 @@ def test_int8_states_what_its_parts_fall_short_by():
     parts, row = lm.inspect(PROMPT).attribution("a", "b"), lm.logits(PROMPT)[-1]
     assert parts.total == pytest.approx(row[0] - row[1], abs=1e-5) and 0 < abs(parts.rounding) < 0.1
     assert lm.patch("a dog", "a cat", "a", layers=[2]).effects[0, -1] == pytest.approx(lm.logits("a dog")[-1, 0])
+
+
+def test_hidden_states_may_be_any_tensor(tiny):
+    torch = pytest.importorskip("torch")
+    seen, hidden = tiny.inspect("a"), np.arange(64, dtype=np.float32).reshape(2, 32)
+    for tensor in torch.tensor(hidden, requires_grad=True), torch.tensor(hidden, dtype=torch.bfloat16):
+        np.testing.assert_array_equal(seen.read_out(tensor), seen.read_out(hidden))
+        np.testing.assert_array_equal(seen.lens_of(tensor).ids, seen.lens_of(hidden).ids)
+    with pytest.raises(GlassGPTError, match="array of numbers"):
+        seen.read_out("a cat")

@@ -259,10 +259,31 @@ def test_an_edit_stays_with_its_token_as_the_window_slides(narrow, position):
     expected = [edited(start, i) for i, start in enumerate([0, 0, 0, 0, 2, 2, 4, 4, 6, 6], 1)]
     edit = Edit("residual", 1, positions=position, add=change)
     assert lm.score(ids, edits=[edit]).logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    edit = Edit("residual", 1, positions=position % len(ids), add=change)
     assert lm.score(ids[3:], prompt=ids[:3], edits=edit).logprobs == pytest.approx(expected[2:], abs=1e-4)
     assert lm.score(ids).logprobs[1:] != pytest.approx(expected, abs=1e-2)
-    (rating,) = lm.rate([(ids[:-1], ids[-1:])], Edit("residual", 1, positions=position % len(ids), add=change))
-    assert rating.logprob == pytest.approx(expected[-1], abs=1e-4)
+    with pytest.raises(
+        GlassGPTError, match=r"is ambiguous|a position must be"
+    ):  # the context is cut to its last four tokens
+        list(lm.rate([(ids[:-1], ids[-1:])], edit))
+
+
+@pytest.mark.parametrize("prompt", ["The cat", "The cat sat. " * 9])
+def test_a_choice_is_edited_as_the_next_token_is(tiny, prompt):
+    edit, token = Edit("residual", 1, positions=-2, add=np.linspace(-9, 9, 32)), tiny.encode("s")[0]
+    expected = tiny.predict(prompt, edits=edit).probabilities[token]
+    assert expected != pytest.approx(tiny.predict(prompt).probabilities[token], rel=1e-3)
+    assert tiny.predict(prompt, choices=["s"], edits=edit).probabilities[0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_negative_positions_count_from_the_end_of_the_prompt(tiny):
+    last, same = (Edit("residual", 1, positions=at, add=np.linspace(-2, 2, 32)) for at in (-1, 6))
+    found = tiny.score(" sat", prompt="The cat", edits=last).logprobs
+    assert found == pytest.approx(tiny.score("The cat sat", edits=same).logprobs[7:], abs=1e-4)
+    assert found != pytest.approx(tiny.score(" sat", prompt="The cat").logprobs, abs=1e-2)
+    assert found.sum() == pytest.approx(next(tiny.rate([("The cat", " sat")], last)).logprob, abs=1e-4)
+    with pytest.raises(GlassGPTError, match="position 6 is ambiguous"):
+        tiny.predict("The cat sat. " * 9, choices=["a", "b"], edits=same)
 
 
 def test_an_end_token_that_is_a_word_stays_in_the_words():

@@ -101,3 +101,33 @@ def test_every_file_under_a_folder_is_read_or_named(tmp_path):
     for name, message in [("absent", "there is no file"), ("empty", "name the files themselves")]:
         with pytest.raises(GlassGPTError, match=message):
             find_files([tmp_path / name])
+
+
+@pytest.mark.parametrize("name", ["-", "a.txt", "data"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "We model images, text, and sound.\nResults are good, bad, or mixed.\n",
+        "We model images, text, and sound.\n",
+        "images, text, sound",
+        "A title\n\nThe model reads 1,000 images, text, and sound in one\npass, then, at last, stops\n",
+        'First images; text; then sound!\n"Good," she said.\n',
+    ],
+)
+def test_a_sentence_that_holds_a_fields_name_is_no_header(texts, name, content):
+    assert texts(name, content) == [content]
+
+
+@pytest.mark.parametrize(
+    "content", ["id, text\n1, One.\n2, Two.\n", "item id; text\n1; One.\n2; Two.", "Text,\nOne.\nTwo."]
+)
+def test_a_header_that_could_be_prose_is_never_silently_rows(texts, content):
+    with pytest.raises(GlassGPTError, match="could be plain text, or rows of CSV"):
+        texts("-", content)
+    assert texts("-", content, read_as="csv") == texts("a.csv", content) == ["One.", "Two."]
+
+
+def test_a_text_file_may_open_with_a_fields_name(tmp_path):
+    (tmp_path / "a.txt").write_text("Text\nOne.\n")
+    (tmp_path / "b.jsonl").write_text(JSONL)
+    assert [text.string for text in read_texts(tmp_path, Reading())] == ["Text\nOne.\n", "One.", "Two."]

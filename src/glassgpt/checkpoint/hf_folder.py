@@ -5,8 +5,8 @@ model whenever it holds weights, and the folder itself does at all other times.
 """
 
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from glassgpt.checkpoint import hf_config
 from glassgpt.checkpoint.families import FAMILIES
 from glassgpt.checkpoint.text_files import read_object
 from glassgpt.errors import GlassGPTError
-from glassgpt.files import atomic, model_files, scratch, set_access
+from glassgpt.files import atomic, model_files, scratch, set_access, unwinding_on_signals
 
 WEIGHTS = "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -92,34 +92,49 @@ def replace_model(folder: Path, texts: dict[str, str], weights: str, write_weigh
 
     A file that is a link is itself replaced, since what it leads to belongs to another model.
     """
+    check_replaceable(folder)
+    with _locked(folder), scratch(folder) as work:
+        _finish(folder, work)
+        (new := work / STAGE).mkdir()
+        for name, text in texts.items():
+            with atomic(new / name) as path:
+                path.write_bytes(text.encode())
+        with atomic(new / weights) as path:
+            write_weights(path)
+        old = {path.name: path for path in model_files(folder)}
+        for name in old.keys() & {*texts, weights}:
+            set_access(new / name, old[name].stat())
+
+        # Training saves the same config and tokenizer again and again, and then one rename is enough.
+        if old.keys() == {*texts, weights} and all(old[n].read_bytes() == text.encode() for n, text in texts.items()):
+            with suppress(PermissionError):  # Windows never renames over an open file
+                (new / weights).replace(folder / weights)
+                return
+        new.rename(folder / STAGE)
+        _finish(folder, work)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. A folder that is made for a save goes again if nothing is saved."""
     from filelock import FileLock, Timeout
 
-    check_replaceable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / f"{STAGE}.lock", timeout=0), scratch(folder) as work:
-            _finish(folder, work)
-            (new := work / STAGE).mkdir()
-            for name, text in texts.items():
-                with atomic(new / name) as path:
-                    path.write_bytes(text.encode())
-            with atomic(new / weights) as path:
-                write_weights(path)
-            old = {path.name: path for path in model_files(folder)}
-            for name in old.keys() & {*texts, weights}:
-                set_access(new / name, old[name].stat())
-
-            # Training saves the same config and tokenizer again and again, and then one rename is enough.
-            if old.keys() == {*texts, weights} and all(
-                old[n].read_bytes() == text.encode() for n, text in texts.items()
-            ):
-                with suppress(PermissionError):  # Windows never renames over an open file
-                    (new / weights).replace(folder / weights)
-                    return
-            new.rename(folder / STAGE)
-            _finish(folder, work)
-    except Timeout:
-        raise GlassGPTError(f"another process is saving a model in {folder}; wait, or choose another folder") from None
+    lock, is_new = folder / f"{STAGE}.lock", not folder.exists()
+    with unwinding_on_signals():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(lock, timeout=0):
+                yield
+        except Timeout:
+            raise GlassGPTError(
+                f"another process is saving a model in {folder}; wait, or choose another folder"
+            ) from None
+        except BaseException:
+            with suppress(OSError):
+                if is_new and set(folder.iterdir()) <= {lock}:
+                    lock.unlink(missing_ok=True)
+                    folder.rmdir()
+            raise
 
 
 def _staged_weights(folder: Path) -> Path | None:

@@ -17,6 +17,7 @@ from glassgpt.errors import GlassGPTError
 from glassgpt.progress import progress
 from glassgpt.results import Prediction
 from glassgpt.text.inputs import Reading, Text, checked, read_texts
+from glassgpt.text.tables import fold
 
 
 def command(
@@ -43,12 +44,13 @@ def command(
     """
     texts, counts = read_input(text, file or [], reading), Counter[str]()
     inputs = [*(file or []), model, *filter(None, [loading["tokenizer"]])]
+    name_file, spellings = len(file or []) > 1 or any(Path(path).is_dir() for path in file or []), dict[str, str]()
     with open_rows(out, format, json, inputs) as write:
         lm = glassgpt.load(model, **loading)
         # On a terminal the rows themselves show the progress, and a bar would garble them.
         with progress("Classifying", show=out is not None or not sys.stdout.isatty()) as advance:
             for one, result in label(lm, texts, pad_to):
-                write(as_row(lm, one, result, name_file=len(file or []) > 1))
+                write(as_row(lm, one, result, name_file, spellings))
                 counts.update(texts=1, empty=int(result is None), cut=int(bool(result and result.dropped)))
                 advance(1)
         if counts["texts"] == counts["empty"]:
@@ -81,10 +83,17 @@ def label(lm: Model, texts: Iterable[Text], pad_to: int | None) -> Iterator[tupl
     return ((text, next(results) if text.string.strip() else None) for text in behind)
 
 
-def as_row(lm: Model, text: Text, result: Prediction | None, name_file: bool) -> Row:
+def as_row(lm: Model, text: Text, result: Prediction | None, name_file: bool, spellings: dict[str, str]) -> Row:
     chances = [None] * len(lm.config.labels) if result is None else result.probabilities.tolist()
     own: Row = {"file": str(text.record.path)} if name_file and text.record else {}
     own["label"] = result and result.top[0].text
     own["probability"] = result and chances[result.top[0].id]
     own |= {f"probability_{name}": chance for name, chance in zip(lm.config.labels, chances, strict=True)}
-    return beside(text.record.fields if text.record and text.record.fields else {"text": text.string}, own) | own
+    fields = text.record.fields if text.record and text.record.fields else {"text": text.string}
+    return beside(respelled(fields, spellings), own) | own
+
+
+def respelled(fields: Row, spellings: dict[str, str]) -> Row:
+    """Fields under their first spellings, so that one file's `ID` and another's `id` are one column."""
+    row = {spellings.setdefault(fold(name), name): value for name, value in fields.items()}
+    return row if len(row) == len(fields) else fields  # a row may itself have both

@@ -23,7 +23,9 @@ PROMPT_FIELDS, INPUT_FIELDS = ("prompt", "text", "instruction", "messages"), ("i
 def command(
     prompt: Annotated[str | None, Argument(help="The text to continue, or - for standard input.")] = None,
     *,
-    file: Annotated[str | None, Option("--file", "-f", help="Prompts: one on each line, or in each row.")] = None,
+    file: Annotated[
+        list[str] | None, Option("--file", "-f", help="A prompt on each line or row. May be repeated.")
+    ] = None,
     instruct: options.Instruct = False,
     system: options.System = None,
     schema: options.Schema = None,
@@ -42,7 +44,7 @@ def command(
     sampling, names = options.sampling(settings, schema), model or [options.DEFAULT_MODEL]
     as_message = instruct or system is not None
     inputs = INPUT_FIELDS if as_message and reading["field"] is None else ()
-    texts = read_prompts(prompt, file, reading, inputs)
+    texts = read_prompts(prompt, file or [], reading, inputs)
     for name in names:
         lm = glassgpt.load(name, **loading)
         streams = [prepare(lm, text, sampling, as_message, system, inputs) for text in texts]
@@ -59,8 +61,8 @@ def command(
             terminal.note(f"note: --max-tokens cut {cut:,} of {len(streams):,} texts short, so they are not complete")
 
 
-def read_prompts(prompt: str | None, file: str | None, reading: dict[str, Any], inputs: Sequence[str]) -> list[Text]:
-    if file is None:
+def read_prompts(prompt: str | None, files: list[str], reading: dict[str, Any], inputs: Sequence[str]) -> list[Text]:
+    if not files:
         if prompt is None and sys.stdin.isatty():
             raise GlassGPTError('give a prompt, such as: glassgpt generate "Once upon a time"')
         options.refuse_row_flags(reading)
@@ -68,10 +70,13 @@ def read_prompts(prompt: str | None, file: str | None, reading: dict[str, Any], 
         return [Text([options.read_prompt("-" if prompt is None else prompt, reading["encoding"])])]
     if prompt is not None:
         raise GlassGPTError("give a prompt or --file, not both")
-    rows = read_texts(file, Reading(**reading), PROMPT_FIELDS, True, keep_indent=True, used=inputs, lists=["messages"])
-    if texts := list(rows):
-        return texts
-    raise GlassGPTError(f"{file} holds no prompts; put one on each line")
+    how, texts = Reading(**reading), list[Text]()
+    for file in files:
+        rows = list(read_texts(file, how, PROMPT_FIELDS, True, keep_indent=True, used=inputs, lists=["messages"]))
+        if not rows:
+            raise GlassGPTError(f"{file} holds no prompts; put one on each line")
+        texts += rows
+    return texts
 
 
 def prepare(

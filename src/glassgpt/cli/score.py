@@ -61,7 +61,9 @@ def command(
         raise GlassGPTError("--by row and --separator are for joined rows; add --join with the field that groups them")
     format, how = rows.choose_format(out, format, json, REPORTS), Reading(**reading)
     paths = choose_paths(text, file, bool(how.field is not None or how.lines or how.read_as or join))
-    source = Input(text, paths, not file, how, keep or [], join or [], separator, alone or prompt is not None)
+    source = Input(
+        text, paths, not file, how, keep or [], join or [], separator, alone or prompt is not None, bool(prompt)
+    )
     with rows.open_out(out, format, [*paths, *names, loading.get("tokenizer") or "-"]) as stream:
         read, total = source.prepare(times=len(names))
         report = REPORTS[format](stream, by)

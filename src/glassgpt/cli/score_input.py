@@ -37,6 +37,7 @@ class Input:
     join: list[str]
     separator: str | None
     alone: bool
+    prompted: bool  # a text then goes on from the prompt, so a space in front of it counts
 
     def prepare(self, times: int) -> tuple[Callable[[], Iterable[Item]], int | None]:
         """A function that gives the items, to be called `times` times, and their size in bytes if it can be known."""
@@ -60,7 +61,9 @@ class Input:
         return Item(text, {}, kept(text.record, self.keep))
 
     def _separate(self, path: str) -> Iterator[Item]:
-        texts = _note_lookalikes(read_texts(path, self.reading, used=self.keep))
+        texts = _note_lookalikes(
+            map(_trimmed, read_texts(path, self.reading, used=self.keep, keep_indent=self.prompted))
+        )
         first = list(islice(texts, FIRST_ROWS))
         if first and (record := first[0].record) and record.fields and not self.alone:
             name = self.reading.field or TEXT_FIELDS[0]
@@ -76,12 +79,22 @@ class Input:
         if self.reading.lines:
             raise GlassGPTError("give --lines or --join, not both")
         names = [name for name in WORD_FIELDS if name not in map(fold, self.join)]
-        texts = read_texts(path, self.reading, names, used=[*self.keep, *self.join], needs_rows=True)
+        texts = read_texts(
+            path, self.reading, names, used=[*self.keep, *self.join], needs_rows=True, keep_indent=self.prompted
+        )
         for members in group_items(_note_lookalikes(texts), self.join):
             records: list[Record] = [text.record for text in members if text.record]
-            joined, spans = join_rows([text.string for text in members], self.separator)
+            strings = [_trimmed(text, opens=text is members[0]).string for text in members]
+            joined, spans = join_rows(strings, self.separator)
             fields = kept(records[0], [*self.join, *self.keep])
             yield Item(Text([joined], records[0]), {}, fields, [record.fields for record in records], spans)
+
+
+def _trimmed(text: Text, opens: bool = True) -> Text:
+    """A table's cell without the spaces around it, but for those that open a text."""
+    if not (text.record and text.record.kind == "table"):
+        return text
+    return replace(text, chunks=[text.string.rstrip() if opens else text.string.strip()])
 
 
 def _held(text: Text) -> Text:

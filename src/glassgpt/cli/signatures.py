@@ -2,6 +2,7 @@
 
 import glob
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import copy
 from inspect import Parameter, Signature, signature
@@ -16,6 +17,20 @@ from glassgpt.flags import Flag
 
 WINDOWS = sys.platform == "win32"
 FILE_LISTS = ("file", "files", "val")  # the parameters that may hold several inputs
+# A later number may override an earlier one, as after an alias. A second of these would silently drop the first.
+INPUTS = (
+    "model",
+    "from_",
+    "tokenizer",
+    "config",
+    "include_path",
+    "field",
+    "label",
+    "prompt",
+    "system",
+    "schema",
+    "regex",
+)
 
 
 class FlagsOf:
@@ -46,6 +61,13 @@ def add_command(app: Typer, name: str | None, command: Callable[..., None] | Typ
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for one, times in Counter(given).items():
+            if times > 1 and one.name in INPUTS and not one.multiple:
+                ctx.fail(f"{max(one.opts, key=len)} is given {times} times, and this command takes only one")
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         use_flags({str(one.name): max(one.opts, key=len) for one in self.params if one.param_type_name == "option"})
         return super().invoke(ctx)

@@ -1,6 +1,7 @@
 """The three measures. They follow lm-evaluation-harness, so that its published figures can be compared."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
 from functools import partial
 from itertools import islice, tee
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from glassgpt.api import Model
-from glassgpt.errors import GlassGPTError, check_int
+from glassgpt.errors import GlassGPTError, check_int, check_names
 from glassgpt.evaluation.estimates import Mean, Result
 from glassgpt.evaluation.questions import Question, read_passages, read_questions
 from glassgpt.progress import progress
@@ -31,7 +32,7 @@ def perplexity(
     **reading: Any,
 ) -> Result:
     """Perplexity for each token, and bits for each byte, over a file's texts or their first `limit` scored tokens."""
-    read = partial(read_texts, path, Reading(**reading))
+    read = partial(read_texts, path, _reading(reading))
     if limit is None:
         total = count_bytes(read()) if can_reread(path) else None
     else:
@@ -67,7 +68,7 @@ def cloze(
 ) -> Result:
     """How often every token of a passage's last word is the likeliest, and the perplexity for each such word."""
     right, loss = Mean(), Mean()
-    for question, (word,) in _ask(lm, path, partial(read_passages, path, Reading(**reading)), limit):
+    for question, (word,) in _ask(lm, path, partial(read_passages, path, _reading(reading)), limit):
         right.add(word.greedy)
         loss.add(-word.logprob)
         if on_item:
@@ -106,6 +107,11 @@ def choice(
             on_item(question.record, row)
     metrics = {"accuracy": plain.estimate(), "normalized_accuracy": normalized.estimate()}
     return Result({"items": plain.samples}, metrics)
+
+
+def _reading(settings: dict[str, Any]) -> Reading:
+    check_names(settings, ["limit", "on_item", *(one.name for one in fields(Reading))])
+    return Reading(**settings)
 
 
 def _add_by_window(samples: list[Totals], part: Score, most: int | None) -> Totals:

@@ -1,6 +1,7 @@
 """What a model computes on its way from one prompt to the logits."""
 
 import math
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -172,9 +173,14 @@ class Inspection:
         self._tracer.read([(self._passage.ids, [*self._passage.edits, *hooks, *keeping])])
         self._kept |= {site: read_only(recording.array) for site, recording in made.items()}
 
-    def _rows(self, hidden: Floats) -> Floats:
+    def _rows(self, hidden: Any) -> Floats:
         """Kernels do no bounds checks, so every array of the caller's passes here."""
-        array, width = np.ascontiguousarray(hidden, np.float32), self.config.emb_dim
+        if hasattr(hidden, "detach"):  # a tensor, of any type and on any device
+            hidden = hidden.detach().cpu().float()
+        try:
+            array, width = np.ascontiguousarray(hidden, np.float32), self.config.emb_dim
+        except (TypeError, ValueError):
+            raise GlassGPTError(f"hidden states must be an array of numbers, not {reprlib.repr(hidden)}") from None
         if array.shape[-1] != width or not array.size:
             raise GlassGPTError(f"hidden states must have the shape [..., {width}], not {list(array.shape)}")
         return array.reshape(-1, width)

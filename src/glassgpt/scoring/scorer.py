@@ -115,7 +115,11 @@ class Scorer:
         opening = [*before, *first.ids[: len(self.tokenizer.bos_ids)]]
         typed = isinstance(text, str | Text) if prompt is None else isinstance(prompt, str)
         lead = self._start(opening, typed, wanted=bos or (prompt is not None and not before)) + before
-        passage = Passage(self._ids(lead), Edits.check(edits, self.config, len(lead) + len(first.ids)), bool(before))
+        if prompt is None:
+            checked = Edits.check(edits, self.config, len(lead) + len(first.ids))
+        else:  # the text stands where generated tokens would, and its last token is read too
+            checked = Edits.check(edits, self.config, len(lead), len(first.ids) + 1)
+        passage = Passage(self._ids(lead), checked, bool(before))
 
         def sequence() -> Iterator[list[int]]:
             yield passage.lead
@@ -137,12 +141,13 @@ class Scorer:
         if not (ids := self._ids(ids)):
             raise GlassGPTError("a choice is empty, and so has no probability")
         before = self._ids(self._start(before, isinstance(context, str), wanted=not before) + before)
-        passage = Passage(before, Edits.check(edits, self.config, len(before), len(ids)))
         # As in lm-evaluation-harness, the context keeps as much as leaves room for the continuation.
         kept = self.tokenizer.kept(before)
         lead = self.tokenizer.fit(before, max(1 + kept, self.context + 1 - len(ids)))
+        dropped = len(before) - len(lead)
+        passage = Passage(lead, Edits.check(edits, self.config, len(lead), len(ids), dropped))
         for window in Windowing.choose(self.context, self.context).cut([lead, ids], len(lead), kept):
-            yield passage, window._replace(skipped=window.skipped + len(before) - len(lead))
+            yield passage, window._replace(skipped=window.skipped + dropped)
 
     def _locate(self, text: Prompt | Text, prompt: Prompt | None, size: int) -> tuple[list[int], Iterator[Located]]:
         """The prompt's ids, and the text's tokens in one piece or more."""

@@ -6,7 +6,7 @@ from glassgpt.errors import GlassGPTError
 from glassgpt.files import PathLike
 from glassgpt.text.json_rows import opens_like_json
 from glassgpt.text.reading import name_of, suffix_of
-from glassgpt.text.tables import HEADER_LINES, opens_like_table
+from glassgpt.text.tables import HEADER_LINES, opening_header
 
 FORMATS = ("text", "json", "jsonl", "csv", "tsv", "quoted", "unquoted", "parquet")
 SUFFIXES = {
@@ -35,11 +35,16 @@ def opening_format(path: PathLike, head: str, columns: Sequence[str], needs_rows
     """For a pipe, or a file whose name does not say that it holds rows."""
     if needs_rows:
         return "json" if head.lstrip().startswith(("{", "[")) else "csv"
-    lines = head.split("\n")[:HEADER_LINES]
-    if not (found := "json" if opens_like_json(head) else "csv" if opens_like_table(lines, columns) else None):
-        return "text"
-    # One column has no delimiter to show for itself: its header could be a text's first line.
-    if named_format(path) == "text" or (found == "csv" and lines[0].strip().isalpha()):
+    says_text = named_format(path) == "text"
+    if opens_like_json(head):
+        found, unclear = "json", says_text
+    else:
+        header = opening_header(head.split("\n")[:HEADER_LINES], columns)
+        if header is None or (says_text and header.width == 1):
+            return "text"
+        # A lone word, or words with a writer's commas between them, could be a text's first line.
+        found, unclear = "csv", says_text or header.punctuated or (header.width == 1 and '"' not in header.line)
+    if unclear:
         cure = f"give `read_as='{found}'` or `read_as='text'`"
         raise GlassGPTError(f"{name_of(path)} could be plain text, or rows of {found.upper()}; {cure}")
     return found

@@ -138,10 +138,10 @@ def read_texts(
         if fold(name) in lists:
             yield Text([], item)
             continue
-        if not (text := item.text(name) if keep_indent else item.trimmed(name)) and not empty:
+        if not (text := item.trimmed(name, "")) and not empty:  # null is how JSON and Parquet write an empty cell
             empty = True
             warn(f"{item.where}: the field {name!r} is empty, here and perhaps in later rows")
-        yield Text([text], item)
+        yield Text([item.text(name, "") if keep_indent else text], item)
 
 
 def checked(texts: Iterable[Text], tokenizer: Tokenizer) -> Iterator[Text]:

@@ -24,7 +24,8 @@ def read_chunks(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
     codec, newlines = _find_codec(encoding), io.IncrementalNewlineDecoder(None, translate=True)
     try:
         with _open(path) as file:
-            pieces, _ = webencodings.iter_decode(iter(lambda: file.read(1 << 16), b""), codec, errors="strict")
+            # With `read`, a signal that came between two reads of a stalled pipe would wait for more input.
+            pieces, _ = webencodings.iter_decode(iter(lambda: file.read1(1 << 16), b""), codec, errors="strict")
             for piece in pieces:
                 if "\0" in piece:
                     raise _binary(path)

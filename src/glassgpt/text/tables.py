@@ -13,6 +13,7 @@ from glassgpt.files import PathLike
 from glassgpt.text.reading import MAX_RECORD, error_at, name_of
 
 HEADER_LINES = 20  # how far down a table the header may be
+NAME_WORDS = 3  # in a column's name, where the header could be a sentence
 SAMPLE = 1 << 20  # characters, from the first quote on, that show how a table uses quotes
 ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 SETTLE = "give `read_as='quoted'` if quotes enclose cells, or `read_as='unquoted'` if they are part of the text"
@@ -49,6 +50,17 @@ class Header:
         """Whether a space after a delimiter is layout, as in `id, text`."""
         return f"{self.delimiter} " in self.line
 
+    @property
+    def punctuated(self) -> bool:
+        """Whether it has a writer's commas or semicolons: outside quotes, and before a space."""
+        return self.delimiter in ",;" and f"{self.delimiter} " in _ENCLOSED.sub("", self.line)
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether it is punctuated, and ends as a sentence does or has a phrase too long to name a column."""
+        is_long = any(len(cell.split()) > NAME_WORDS for cell in self.cells)
+        return self.punctuated and (is_long or self.line.rstrip().endswith((".", "!", "?", ":")))
+
     def names_any(self, columns: Sequence[str]) -> bool:
         return not set(map(fold, columns)).isdisjoint(map(fold, self.cells))
 
@@ -64,15 +76,19 @@ def find_header(lines: list[str], columns: Sequence[str]) -> Header | None:
     return filled[0] if filled else None
 
 
-def opens_like_table(lines: list[str], columns: Sequence[str]) -> bool:
-    """Whether a header names one of `columns`, and the line below it is as wide."""
+def opening_header(lines: list[str], columns: Sequence[str]) -> Header | None:
+    """The header, if these lines could open a table: it names one of `columns`, and the line below it is as wide."""
     header = find_header(lines, columns)
-    if header is None or not header.names_any(columns):
-        return False
+    if header is None or not header.names_any(columns) or header.is_prose:
+        return None
     below = next((line for line in lines[header.index + 1 :] if line.strip()), None)
-    if header.width == 1:
-        return header.index == 0 and below is not None
-    return below is None or '"' in below or len(_split(below, header.delimiter)) >= header.width
+    if below is None:
+        fits = header.width > 1 and not header.punctuated
+    elif header.width == 1:
+        fits = header.index == 0
+    else:
+        fits = '"' in below or len(_split(below, header.delimiter)) >= header.width
+    return header if fits else None
 
 
 def read_table(
