@@ -47,12 +47,13 @@ RANGES = {
     "rotary_low": (1e-3, 1e6),
     "rotary_high": (1e-3, 1e6),
 }
-TOKEN_TABLE, POSITION_TABLE = "tok_emb.weight", "pos_emb.weight"
+TOKEN_TABLE, POSITION_TABLE, BLOCKS = "tok_emb.weight", "pos_emb.weight", "trf_blocks"
+HEAD_WEIGHT, HEAD_BIAS, QUERIES = "out_head.weight", "out_head.bias", "attn.W_query"
 
 
 def in_block(layer: int, name: str) -> str:
     """The full name of one of a block's modules or tensors."""
-    return f"trf_blocks.{layer}.{name}"
+    return f"{BLOCKS}.{layer}.{name}"
 
 
 class Norm(NamedTuple):
@@ -239,7 +240,7 @@ class ModelConfig:
     def matrices(self) -> dict[str, Projection]:
         """A block's matrices, by role, in the order in which they run."""
         width, hidden = self.emb_dim, self.hidden_dim
-        qkv = {"attn.W_query": self.attention_dim, "attn.W_key": self.kv_dim, "attn.W_value": self.kv_dim}
+        qkv = {QUERIES: self.attention_dim, "attn.W_key": self.kv_dim, "attn.W_value": self.kv_dim}
         widen, narrow = (("ff.gate", "ff.up"), "ff.down") if self.gated else (("ff.layers.0",), "ff.layers.2")
         return {
             "qkv": Projection(width, qkv, self.qkv_bias),
@@ -259,7 +260,7 @@ class ModelConfig:
     @property
     def head_weight(self) -> str:
         """The name of the tensor that holds the head's weights."""
-        return TOKEN_TABLE if self.tie_weights else "out_head.weight"
+        return TOKEN_TABLE if self.tie_weights else HEAD_WEIGHT
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor under its state-dict name. A tied head has no weight of its own."""
@@ -271,5 +272,5 @@ class ModelConfig:
         shapes |= {in_block(layer, name): shape for layer in range(self.n_layers) for name, shape in block}
         shapes |= self.final_norm.shapes() | self.head.shapes()
         if self.tie_weights:
-            del shapes["out_head.weight"]
+            del shapes[HEAD_WEIGHT]
         return shapes

@@ -80,5 +80,6 @@ def test_sigterm_clears_an_unfinished_file(tiny_folder, tmp_path):
             child.stdin.write(b"Hello" + b" " * 200_000 + b"\n")
             child.stdin.flush()
         child.send_signal(signal.SIGTERM)
+        child.stdin.close()  # Python misses a signal that comes just before a read, until that read ends
         assert (child.stderr.read(), child.wait()) == (b"", 143)
     assert not any(tmp_path.iterdir())

@@ -52,6 +52,8 @@ def test_a_short_prompt_beside_a_long_one(gpt2, text):
 def test_one_seed_one_text(precision, settings):
     settings = settings | {"max_tokens": 32, "seed": 7, "ignore_eos": True}
     plain, drafted = (glassgpt.load("gpt2", precision, "cpu", n, drafts=n == 2) for n in (1, 2))
+    controller = drafted.scheduler.drafting.controller  # it would follow the clock
+    controller.model_length, controller.price_of_a_row = lambda *_: 5, lambda _: 0.0
     expected = plain.generate_batch(PROMPTS[:2], **settings)
     assert [drafted.generate(prompt, **settings) for prompt in PROMPTS[:2]] == expected
     assert drafted.generate_batch(PROMPTS[:3], **settings)[:2] == expected

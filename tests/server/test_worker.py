@@ -158,6 +158,7 @@ def test_metrics_count_requests_and_tokens(start, tiny):
 
 def test_metrics_give_the_share_of_drafts_kept(start):
     lm = tiny_model()
+    lm.scheduler.drafting.controller.price_of_a_row = lambda _: 0.0  # it would follow the clock
     live = start({"tiny": lm})
     assert math.isnan(live.metric("glassgpt_drafts_kept_ratio"))
     live.complete(prompt="a" * 20, max_tokens=40, temperature=0, logit_bias={"0": 100})  # easily guessed

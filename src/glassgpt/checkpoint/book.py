@@ -9,9 +9,9 @@ import numpy as np
 from glassgpt.checkpoint import state_dict
 from glassgpt.checkpoint.holding import BIAS_FLAGS, check_expressible, keeping, obstacles
 from glassgpt.checkpoint.model import Checkpoint
-from glassgpt.checkpoint.naming import HEAD, OWN, Naming
+from glassgpt.checkpoint.naming import OWN, Naming
 from glassgpt.checkpoint.weight_files import WeightFile
-from glassgpt.config import GPT_CONFIG_124M, TOKEN_TABLE, ModelConfig, in_block
+from glassgpt.config import GPT_CONFIG_124M, HEAD_WEIGHT, TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError, require, warn
 from glassgpt.files import PathLike, atomic, check_replaceable, saving
 from glassgpt.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ def write(checkpoint: Checkpoint, path: PathLike) -> None:
     state: Any = OrderedDict(
         (name, torch.from_numpy(np.require(t.read(), None, ("C", "W")))) for name, t in tensors.items()
     )
-    state.setdefault(HEAD, state[TOKEN_TABLE])
+    state.setdefault(HEAD_WEIGHT, state[TOKEN_TABLE])
     mask = torch.ones(config.context_length, config.context_length).triu_(1)
     state.update((in_block(layer, "att.mask"), mask) for layer in range(config.n_layers))
     state._metadata = {"glassgpt": {"n_heads": config.n_heads, "drop_rate": config.drop_rate}}

@@ -11,9 +11,9 @@ import numpy as np
 from glassgpt.checkpoint.gguf_tokenizer import add_tokenizer
 from glassgpt.checkpoint.holding import BIAS_FLAGS, check_expressible, keeping, nearest, obstacles
 from glassgpt.checkpoint.model import Checkpoint
-from glassgpt.checkpoint.naming import HEAD, Naming
+from glassgpt.checkpoint.naming import Naming
 from glassgpt.checkpoint.tensor import Tensor
-from glassgpt.config import POSITION_TABLE, TOKEN_TABLE, ModelConfig
+from glassgpt.config import HEAD_WEIGHT, POSITION_TABLE, TOKEN_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError, check_choice, require, warn
 from glassgpt.files import PathLike, atomic, check_replaceable, saving
 from glassgpt.rotary import rotary_frequencies
@@ -155,7 +155,7 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Te
     config = checkpoint.config
     tensors = architecture.naming.write(checkpoint.tensors, architecture.stored(config))
     if architecture.name == "gptneox":  # the one that cannot tie its head
-        tensors.setdefault(APART.name(HEAD), tensors[APART.name(TOKEN_TABLE)])
+        tensors.setdefault(APART.name(HEAD_WEIGHT), tensors[APART.name(TOKEN_TABLE)])
     if config.rotary_scaling == "llama3":  # stored as how many times more slowly each pair turns
         unscaled = replace(config, rotary_scaling="none", rotary_factor=1)
         tensors["rope_freqs.weight"] = Tensor.of(rotary_frequencies(unscaled) / rotary_frequencies(config))
@@ -167,7 +167,7 @@ def _with_rows(checkpoint: Checkpoint, size: int) -> Checkpoint:
     if size == checkpoint.config.vocab_size:
         return checkpoint
     tensors = dict(checkpoint.tensors)
-    for name in tensors.keys() & {TOKEN_TABLE, HEAD}:
+    for name in tensors.keys() & {TOKEN_TABLE, HEAD_WEIGHT}:
         rows = checkpoint.array(name)
         tensors[name] = Tensor.of(np.vstack([rows, rows.mean(axis=0)]))
     return replace(checkpoint, config=replace(checkpoint.config, vocab_size=size), tensors=tensors)

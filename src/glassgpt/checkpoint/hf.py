@@ -10,11 +10,11 @@ from glassgpt.checkpoint.families import family_of
 from glassgpt.checkpoint.hf_config import Settings
 from glassgpt.checkpoint.holding import added_biases
 from glassgpt.checkpoint.model import Checkpoint, check_fit, has_gpt2_vocabulary
-from glassgpt.checkpoint.naming import HEAD, Naming, tie_if_equal
+from glassgpt.checkpoint.naming import Naming, tie_if_equal
 from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.checkpoint.tokenizer_files import named_ids, read_chat_template, read_tokenizer_folder, tokenizer_texts
 from glassgpt.checkpoint.weight_files import WeightFile, open_weights, write_safetensors
-from glassgpt.config import ModelConfig
+from glassgpt.config import HEAD_WEIGHT, ModelConfig
 from glassgpt.errors import GlassGPTError, warn
 from glassgpt.files import PathLike, saving
 from glassgpt.tokenizer import NoTokenizer, Tokenizer
@@ -84,7 +84,7 @@ def _open_shards(folder: Path) -> WeightFile:
 
 def _named(found: dict[str, Tensor], naming: Naming, config: ModelConfig, folder: Path) -> dict[str, Tensor]:
     """Modules that stand beside the model, such as a value head, are left out. All that is inside it must be used."""
-    modules = {name.rpartition(".")[0] for name in (*naming.groups(config), naming.name(HEAD))}
+    modules = {name.rpartition(".")[0] for name in (*naming.groups(config), naming.name(HEAD_WEIGHT))}
     used = {n: t for n, t in found.items() if n.rpartition(".")[0] in modules or n.startswith(f"{naming.blocks}.")}
     tensors = naming.read(used, config)
     if unused := sorted(found.keys() - used.keys()):

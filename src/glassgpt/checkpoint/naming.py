@@ -9,9 +9,8 @@ from functools import partial
 import numpy as np
 
 from glassgpt.checkpoint.tensor import Tensor, check_shapes, common_dtype
-from glassgpt.config import TOKEN_TABLE, ModelConfig
+from glassgpt.config import BLOCKS, HEAD_WEIGHT, TOKEN_TABLE, ModelConfig
 
-HEAD = "out_head.weight"
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -21,7 +20,7 @@ class Naming:
 
     outer: dict[str, str] = field(default_factory=dict)
     block: dict[str, str] = field(default_factory=dict)
-    blocks: str = "trf_blocks"
+    blocks: str = BLOCKS
     norm_kinds: tuple[str, str] = ("weight", "bias")  # what a norm's scale and shift are called
     transposed: bool = False  # the blocks' matrices are [in, out]
     # By the format's name for a block's module: which of our stacked rows each of its rows is.
@@ -97,7 +96,7 @@ def _stacked(parts: Shapes) -> tuple[int, ...]:
 
 def tie_if_equal(found: dict[str, Tensor], naming: Naming) -> tuple[dict[str, Tensor], bool]:
     """Keep one of the embedding and the head if they are equal or the other is absent, and say whether that was so."""
-    embedding, head = naming.name(TOKEN_TABLE), naming.name(HEAD)
+    embedding, head = naming.name(TOKEN_TABLE), naming.name(HEAD_WEIGHT)
     if embedding in found and head in found and not found[embedding].equals(found[head]):
         return found, False
     rest = {name: tensor for name, tensor in found.items() if name != head}

@@ -18,12 +18,12 @@ from glassgpt.checkpoint.families.family import CLASSIFIER_HEAD
 from glassgpt.checkpoint.hf_folder import ADAPTER, ADAPTER_WEIGHT_FILES, ADAPTER_WEIGHTS
 from glassgpt.checkpoint.hub import SHORT_NAMES
 from glassgpt.checkpoint.model import Checkpoint
-from glassgpt.checkpoint.naming import HEAD, Shapes
+from glassgpt.checkpoint.naming import Shapes
 from glassgpt.checkpoint.tensor import Tensor, check_shapes
 from glassgpt.checkpoint.text_files import read_object
 from glassgpt.checkpoint.tokenizer_files import tokenizer_texts
 from glassgpt.checkpoint.weight_files import WeightFile, open_weights, write_safetensors
-from glassgpt.config import TOKEN_TABLE, ModelConfig
+from glassgpt.config import HEAD_WEIGHT, TOKEN_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError, check_number
 from glassgpt.files import PathLike, saving
 
@@ -83,7 +83,7 @@ class Adapter:
         self, found: dict[str, Tensor], config: ModelConfig, family: Family
     ) -> tuple[dict[str, Tensor], ModelConfig]:
         """The base's tensors, by the family's names, as the adapter leaves them. It may untie or replace the head."""
-        table, head, found = family.naming.name(TOKEN_TABLE), family.naming.name(HEAD), dict(found)
+        table, head, found = family.naming.name(TOKEN_TABLE), family.naming.name(HEAD_WEIGHT), dict(found)
         changes: dict[str, dict[str, Tensor]] = defaultdict(dict)
         whole = {}  # tensors that were trained in full
         for name, tensor in family.with_saved_head(self.weights.tensors).items():
@@ -166,7 +166,7 @@ def write(checkpoint: Checkpoint, folder: PathLike, changes: Mapping[str, Change
     if unknown := [name for name in changes if f"{name}.weight" not in checkpoint.tensors]:
         raise GlassGPTError(f"the model has no linear layer {unknown[0]!r}")
     if config.labels:
-        tensors[f"{CLASSIFIER_HEAD}.weight"] = Tensor.of(checkpoint.array(HEAD))
+        tensors[f"{CLASSIFIER_HEAD}.weight"] = Tensor.of(checkpoint.array(HEAD_WEIGHT))
 
     name, _, revision = (
         (str(Path(base).resolve()), "", "") if hf_folder.has_model(Path(base)) else str(base).partition("@")

@@ -11,11 +11,11 @@ from glassgpt.checkpoint import book, foreign, hf, hf_config, hf_folder, hub, na
 from glassgpt.checkpoint.families import OWN_TYPE
 from glassgpt.checkpoint.families.gpt2 import GPT2
 from glassgpt.checkpoint.model import Checkpoint
-from glassgpt.checkpoint.naming import HEAD, OWN
+from glassgpt.checkpoint.naming import OWN
 from glassgpt.checkpoint.text_files import read_optional_object
 from glassgpt.checkpoint.tokenizer_files import WHOLE, read_tokenizer_file, read_tokenizer_folder
 from glassgpt.checkpoint.weight_files import open_weights
-from glassgpt.config import TOKEN_TABLE, ModelConfig, in_block
+from glassgpt.config import HEAD_WEIGHT, QUERIES, TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import WEIGHT_SUFFIXES, PathLike, model_files
 from glassgpt.tokenizer import Tokenizer
@@ -133,7 +133,7 @@ def _read_file(path: Path, tokenizer: Tokenizer | None, heads: int | None) -> Ch
     if any(name.startswith(f"{OWN.blocks}.") for name in found) and not _is_own_save(path):
         return book.read(weights, tokenizer, heads)
     # nanoGPT has GPT-2's names, but keeps Q, K and V as [3 × width, width] where transformers has the transpose.
-    qkv = found.get(naming.name(in_block(0, "attn.W_query.weight")))
+    qkv = found.get(naming.name(in_block(0, f"{QUERIES}.weight")))
     if qkv and (weights.settings or qkv.shape[:1] > qkv.shape[1:]):
         return nanogpt.read(weights, tokenizer, heads)
     if (path.parent / hf_config.FILE).exists():
@@ -144,5 +144,5 @@ def _read_file(path: Path, tokenizer: Tokenizer | None, heads: int | None) -> Ch
             f"beside it; its first tensor is {next(iter(found), None)!r:.100}"
         )
     if table := found.get(naming.name(TOKEN_TABLE)):  # transformers leaves a tied head out
-        weights = replace(weights, tensors={naming.name(HEAD): table} | found)
+        weights = replace(weights, tensors={naming.name(HEAD_WEIGHT): table} | found)
     return state_dict.read(weights, naming, tokenizer, heads)

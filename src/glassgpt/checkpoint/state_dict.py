@@ -6,10 +6,10 @@ from typing import Any
 
 from glassgpt.checkpoint.holding import with_derived_sizes
 from glassgpt.checkpoint.model import GPT2_VOCABULARY, Checkpoint, check_fit, has_gpt2_vocabulary
-from glassgpt.checkpoint.naming import HEAD, OWN, Naming, tie_if_equal
+from glassgpt.checkpoint.naming import OWN, Naming, tie_if_equal
 from glassgpt.checkpoint.tensor import Tensor
 from glassgpt.checkpoint.weight_files import WeightFile
-from glassgpt.config import POSITION_TABLE, TOKEN_TABLE, ModelConfig, in_block
+from glassgpt.config import HEAD_BIAS, HEAD_WEIGHT, POSITION_TABLE, TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.tokenizer import Tokenizer
 
@@ -61,7 +61,7 @@ def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: d
         "n_layers": 1 + max(int(layer[1]) for layer in layers if layer),
         "head_dim": attention // heads,
         "hidden_dim": matrix(in_block(0, f"{first['widen']}.weight"))[0],
-        "head_bias": naming.name("out_head.bias") in found,
+        "head_bias": naming.name(HEAD_BIAS) in found,
     }
     if known.get("positions") != "rotary":
         inferred["context_length"] = matrix(POSITION_TABLE)[0]
@@ -71,6 +71,6 @@ def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: d
     ).items():
         ending = naming.name(in_block(0, ours)).removeprefix(f"{naming.blocks}.0")
         inferred[flag] = any(name.endswith(ending) for name in found)
-    if inferred["head_bias"] and 1 < (outputs := matrix(HEAD)[0]) < vocabulary:
+    if inferred["head_bias"] and 1 < (outputs := matrix(HEAD_WEIGHT)[0]) < vocabulary:
         inferred["labels"] = tuple(map(str, range(outputs)))
     return with_derived_sizes(ModelConfig.of(inferred | known))

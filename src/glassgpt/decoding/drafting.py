@@ -16,6 +16,7 @@ from glassgpt.decoding.sampler import fetch_rows
 from glassgpt.errors import GlassGPTError, warn
 
 DRAFT_ROWS = 4  # rows that cost the draft model little more than one
+SMALL_BATCH = 8  # sequences. A draft model gains too little on more to be worth making for them
 CLOSE = 0.04  # int8 logits are about this far out, so a smaller lead is little better than a coin toss
 
 
@@ -28,7 +29,7 @@ class Drafting:
 
     def wants_calibration(self, running: list[Running]) -> bool:
         """Whether a draft model that has yet to be made would serve the next step."""
-        if self._calibration_failed or self.controller.longest(len(running) or 1) < 1:
+        if self._calibration_failed or len(running) > SMALL_BATCH:
             return False
         for one in running:
             if one.decoding and one.request.tokens_left > 1 and not (one.hooks or one.request.finish_reason):
