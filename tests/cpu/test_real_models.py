@@ -50,7 +50,7 @@ def test_a_short_prompt_beside_a_long_one(gpt2, text):
 @pytest.mark.parametrize("precision", ["exact", "int8"])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": None, "temperature": 1, "top_p": 0.9}])
 def test_one_seed_one_text(precision, settings):
-    settings = settings | {"max_tokens": 32, "seed": 7, "ignore_eos": True}
+    settings = settings | {"max_tokens": 48, "seed": 7, "ignore_eos": True}
     plain, drafted = (glassgpt.load("gpt2", precision, "cpu", n, drafts=n == 2) for n in (1, 2))
     controller = drafted.scheduler.drafting.controller  # it would follow the clock
     controller.model_length, controller.price_of_a_row = lambda *_: 5, lambda _: 0.0

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from glassgpt.backend import Floats, Samples, Segment, Shortlist, Wish
 from glassgpt.checkpoint import Checkpoint
@@ -13,6 +14,7 @@ from glassgpt.cpu.engine import Engine
 from glassgpt.cpu.logits import OutputLayer
 from glassgpt.cpu.weights import SAMPLE_WIDTH
 
+EVERY = 8  # one row in this many is kept as an example
 HEAD_ROWS = 48  # at a time
 TEXT, FIRST_TOKENS = 256, 16  # tokens read at a time; how many are also read alone, at position 0
 
@@ -23,6 +25,7 @@ class Statistics(NamedTuple):
     mean: Floats
     deviation: Floats
     first_mean: Floats  # at position 0
+    examples: NDArray[np.float16]  # some of the rows themselves, less the mean, in deviations
 
 
 Place = tuple[str, int]  # a matrix's role and layer
@@ -50,6 +53,7 @@ def read_sample(engine: Engine, sample: list[int]) -> Calibration:
         engine.cache.release(segment.slot)
 
     sums: dict[Place, np.ndarray] = {}
+    examples: dict[Place, list[Floats]] = defaultdict(list)
     context, count = engine.workspace.context, 0
     for text in (sample[start : start + context] for start in range(0, len(sample), context)):
         for start in range(0, len(text), TEXT):
@@ -58,13 +62,17 @@ def read_sample(engine: Engine, sample: list[int]) -> Calibration:
             count += len(tokens) - skipped
             for place, inputs in _matrix_inputs(engine, [Segment(0, start, tokens, len(tokens))], predictions):
                 sums[place] = sums.get(place, 0) + moments(inputs[skipped:])
+                examples[place].append(inputs[skipped::EVERY].copy())
 
     statistics = {}
     for place, both in sums.items():
         mean, squares = both / count
         # The head is given hidden states without their positions, so both its means must be the same.
         first_mean = mean if place[0] == "head" else first_means[place]
-        statistics[place] = Statistics(mean.astype(np.float32), deviation(mean, squares), first_mean.astype(np.float32))
+        spread = deviation(mean, squares)
+        rows = ((np.concatenate(examples.pop(place)) - mean) / np.maximum(spread, 1e-20)).clip(-100, 100)
+        centres = mean.astype(np.float32), first_mean.astype(np.float32)
+        statistics[place] = Statistics(centres[0], spread, centres[1], rows.astype(np.float16))
     return Calibration(statistics, _average(sample, predictions))
 
 

@@ -8,6 +8,9 @@ rewritten, with no change to its value, into a product of two evenly spread fact
    nothing to look at, is unlike any other and has a mean of its own.
 2. Each channel is divided by √(input deviation / weight deviation), and W multiplied by the same.
 3. Both are rotated by a Hadamard matrix, or the like of one, which spreads what outliers remain.
+
+The weights are then rounded a few columns at a time, and the later columns are moved to cancel what the earlier ones'
+errors do to typical inputs (error feedback, as in GPTQ).
 """
 
 from typing import Any
@@ -23,6 +26,9 @@ from glassgpt.cpu.target import BLOCK, SHORT_SUMS
 from glassgpt.cpu.tile import BYTE_ZERO, LENGTH_LIMIT, SHORT_STEPS
 from glassgpt.cpu.weights import Pieces, lay_out
 
+FEEDBACK_RUNS = 8
+DAMPING = 2.0  # how much of an input is taken to be unlike the examples
+
 
 def pack_bytes(
     matrix: Matrix, layer: int, pieces: Pieces, bias: Floats, inputs: Statistics, head: ReadOut | None
@@ -30,10 +36,14 @@ def pack_bytes(
     """Fill one layer of an int8 matrix and, for a screened head, its other two copies."""
     width, centres = len(inputs.mean), np.stack([inputs.mean, inputs.first_mean])
     mean, squares = sum(moments(piece) for _, piece in pieces()) / np.float64(len(bias))  # type: ignore[misc]
-    gain = np.sqrt(_floored(deviation(mean, squares)) / _floored(inputs.deviation))
+    spread = deviation(mean, squares)
+    gain = np.sqrt((spread + 0.05 * spread.mean() + 1e-12) / _floored(inputs.deviation))
     matrix.inputs[layer, :MEAN_ROW, :width], mean_row = (*centres, gain), np.zeros(width, np.float32)
     if len(matrix.inputs[layer]) > MEAN_ROW:
         matrix.inputs[layer, MEAN_ROW, :width] = mean_row[:] = mean
+    examples = np.zeros((len(inputs.examples), matrix.inputs.shape[2]), np.float32)
+    examples[:, :width] = inputs.examples * (inputs.deviation * gain)
+    feedback = _feedback(rotate(examples))
     for start, piece in pieces():
         stop = start + len(piece)
         matrix.outputs[layer, :SCALE, start:stop] = bias[start:stop] + centres @ piece.T
@@ -41,7 +51,7 @@ def pack_bytes(
         rotated[:, :width] = (piece - mean_row) / gain
         rotated = rotate(rotated)
         scales = row_scales(rotated)
-        levels = np.rint(rotated / scales[:, None])
+        levels = _round(rotated / scales[:, None], feedback)
         write_rows(matrix, layer, start, (levels + BYTE_ZERO).astype(np.int16).astype(np.uint8), scales)
         if head is not None:
             head.rows[start:stop] = levels
@@ -54,9 +64,38 @@ def row_scales(rows: Floats) -> Floats:
     scales = np.maximum(np.maximum(rows.max(axis=1), -rows.min(axis=1)) / 127, 1e-30)
     if not SHORT_SUMS:
         return scales
-    meets = np.eye(2, dtype=np.float32)[np.arange(4 * SHORT_STEPS) % 4 // 2]  # which int16 each weight goes to
-    squares = np.square(rows / scales[:, None]).reshape(-1, len(meets)) @ meets
-    return scales * np.maximum(1, np.sqrt(squares.reshape(len(rows), -1).max(axis=1)) / LENGTH_LIMIT)
+    return scales * np.maximum(1, _lengths(rows / scales[:, None]) / LENGTH_LIMIT)
+
+
+def _lengths(rows: Floats) -> Floats:
+    """For each row, the greatest length of the weights that meet in one int16."""
+    meets = np.eye(2, dtype=np.float32)[np.arange(4 * SHORT_STEPS) % 4 // 2]
+    return np.sqrt((np.square(rows).reshape(-1, len(meets)) @ meets).reshape(len(rows), -1).max(axis=1))
+
+
+def _feedback(examples: Floats) -> list[tuple[slice, Floats]]:
+    """Each run of columns, and the matrix that turns its errors into the best change to the later columns."""
+    examples = examples / max(np.abs(examples).max(), 1e-30)
+    gram, width = (examples @ examples.T).astype(np.float64), examples.shape[1] // FEEDBACK_RUNS
+    damping = np.eye(len(gram)) * (DAMPING * np.trace(gram) / examples.shape[1] + 1e-9)
+    steps = []
+    for start in range(0, examples.shape[1], width):
+        now, later = examples[:, start : start + width], examples[:, start + width :]
+        gram -= now @ now.T
+        steps.append((slice(start, start + width), np.linalg.solve(gram + damping, now).T.astype(np.float32) @ later))
+    return steps
+
+
+def _round(rows: Floats, feedback: list[tuple[slice, Floats]]) -> Floats:
+    levels = rows.copy()
+    for run, change in feedback:
+        rounded = np.rint(levels[:, run]).clip(-127, 127)
+        levels[:, run.stop :] += (levels[:, run] - rounded) @ change
+        levels[:, run] = rounded
+    if SHORT_SUMS:  # the limit allows for plain rounding only
+        too_long = _lengths(levels) > LENGTH_LIMIT + 2
+        levels[too_long] = np.rint(rows[too_long])
+    return levels
 
 
 def _pack_screen(screen: Matrix, start: int, rows: Floats) -> None:
@@ -80,8 +119,8 @@ def _hadamard(size: int) -> Floats:
 
 
 def _floored(spread: Floats) -> Floats:
-    """A channel that hardly varied in the sample may vary in other text."""
-    return np.maximum(spread, 0.05 * np.median(spread) + 1e-3 * spread.mean() + 1e-12)
+    """A channel that hardly varied in the sample may vary in other text, so only large differences count."""
+    return np.sqrt(spread**2 + 2 * np.median(spread) ** 2) + 1e-3 * spread.mean() + 1e-12
 
 
 def write_rows(matrix: Matrix, layer: int, start: int, stored: Any, scales: Floats) -> None:
