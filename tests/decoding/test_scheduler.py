@@ -132,12 +132,13 @@ def test_a_character_split_between_tokens(gpt2, ids, pieces):
     assert request.pieces == pieces
 
 
-def test_padding_rows_are_never_drawn():
+def test_padding_rows_keep_their_probability_and_spell_nothing():
     module = random_module(vocab_size=50304, head_bias=True)
     module.out_head.bias.data[50300] = 100
     lm = glassgpt.load(module)
-    assert lm.predict("Hi").probabilities[:50257].sum() == pytest.approx(1)
-    assert max(lm.generate("Hi", 20, seed=0).ids) < 50257
+    assert lm.predict("Hi").probabilities[50300] == pytest.approx(1)
+    result = lm.generate("Hi", 3, seed=0)
+    assert (result.ids, result.text) == ([50300] * 3, "")
 
 
 def test_overflowing_weights_are_an_error_not_nan():
