@@ -15,7 +15,7 @@ from glassgpt.backend import ATTENTION, SHORTLIST, Hook, Segment, Wish, site_sha
 from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import stock_checkpoint
-from glassgpt.torch_backend import TorchBackend
+from glassgpt.torch_backend import TorchBackend, runtime
 from glassgpt.torch_backend import logits as logits_module
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
@@ -273,8 +273,9 @@ def test_an_interrupt_at_any_line_keeps_what_the_slots_held():
     def trace(frame, event, _):
         if "torch_backend" not in frame.f_code.co_filename:
             return None
-        # A tracer could also raise just before `with` calls __exit__, where Python does not look for signals.
-        if event == "line" and "with " not in getline(frame.f_code.co_filename, frame.f_lineno) and not next(left):
+        # A tracer could also raise as `try` begins or just before `with` calls __exit__, where signals cannot land.
+        line = getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        if event == "line" and not line.startswith(("with ", "try:")) and not next(left):
             raise KeyboardInterrupt
         return trace
 
@@ -296,6 +297,7 @@ def test_an_interrupt_at_any_line_keeps_what_the_slots_held():
         read(backend, TOKENS[70:], 3)
         np.testing.assert_allclose(read(backend, TOKENS[64:70], 0, 64).array(), expected[64:], atol=1e-4)
     assert lines > 200
+    assert not runtime._lock._is_owned()  # or every other thread would wait for ever
 
 
 def test_a_live_model_is_run_as_it_is():
