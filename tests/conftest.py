@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from support import tiny_model
 import glassgpt
 import glassgpt.cli
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # PyTorch's threads spin, which is ruinous on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

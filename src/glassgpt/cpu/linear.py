@@ -29,7 +29,7 @@ from glassgpt.cpu.tile import (
 STORE, ADD, MULTIPLY = -1, -2, -3  # what becomes of a product, if not an activation
 BIAS, FIRST_BIAS, SCALE = range(3)
 GROUP = 8 * ROWS  # rows whose sums are held at a time
-NEAR = 2048  # how many bytes ahead to fetch weights that are used only once
+NEAR_FLOATS, NEAR_BYTES = 4096, 2048  # how many bytes ahead to fetch weights that are used only once
 WHILE_WAITING = 2**18  # and how many to fetch while the stage before ends: half a small second-level cache
 
 
@@ -141,14 +141,14 @@ def sum_products(
     """Go through a block's weights once, in order, giving each run of them to all the rows."""
     step_bytes = PANEL * (2 if kind in (BFLOAT16, FLOAT16) else 4)
     steps = size // (BLOCK // PANEL * step_bytes)
-    height, run = (ROWS, RUN) if kind < INT8 else (BYTE_ROWS, 2 * RUN)
+    height, run, near = (ROWS, RUN, NEAR_FLOATS) if kind < INT8 else (BYTE_ROWS, 2 * RUN, NEAR_BYTES)
     # While the tiles work on one run, each fetches its part of the next, so that memory is never idle.
     tiles = (rows + height - 1) // height
     rate = (step_bytes + tiles - 1) // tiles if cold else 0
     for column in range(0, BLOCK, PANEL):
         for step in range(0, steps, run):
             count = min(run, steps - step)
-            ahead = weights + (NEAR if tiles == 1 else count * step_bytes)
+            ahead = weights + (near if tiles == 1 else count * step_bytes)
             for row in range(0, rows, height):
                 if step == 0 and column == 0:  # another core may hold the lines that the results are for
                     for r in range(row, min(rows, row + height)):
