@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-LENGTHS = (1, 2, 3, 5, 8, 11, 17)  # of a chain of drafts; one row more fills a whole number of CPU tiles
+TILE_ROWS = 6  # rows that the CPU engine multiplies at a time
+LENGTHS = (1, 2, 3, 4, 5, 8, 10, 11, 17)  # of a chain of drafts; with its newest token, best just within whole tiles
 MAX_ROWS = 64  # a check this large is bound by arithmetic on any CPU, so drafts cannot pay
 LEAST_CHANCE = 0.12  # below this, a guess is not worth even a nearly free row
 

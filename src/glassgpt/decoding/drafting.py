@@ -9,7 +9,7 @@ import numpy as np
 
 from glassgpt.backend import Backend, Segment, Shortlist
 from glassgpt.decoding import recall
-from glassgpt.decoding.controller import LEAST_CHANCE, Controller
+from glassgpt.decoding.controller import LEAST_CHANCE, TILE_ROWS, Controller
 from glassgpt.decoding.recall import Guess, Guesswork, Recall
 from glassgpt.decoding.running import Running, Work
 from glassgpt.decoding.sampler import fetch_rows
@@ -25,7 +25,7 @@ class Drafting:
         self.backend, self.controller, self.guesswork = backend, Controller(), Guesswork()
         self._calibration_failed = False
         self._batch: list[Running] = []  # of the step that is being timed
-        self._guesses: dict[Running, list[Guess]] = {}  # empty when the model drafted
+        self._guesses: dict[Running, list[Guess]] = {}  # each sequence's last drafts; the model wrote any others
 
     def wants_calibration(self, running: list[Running]) -> bool:
         """Whether a draft model that has yet to be made would serve the next step."""
@@ -61,21 +61,28 @@ class Drafting:
         if drafter and max(limits.values()) > 0:
             chances = [guess.chance for guesses in self._guesses.values() for guess in guesses]
             if length := controller.model_length(list(limits.values()), chances):
-                self._guesses = {}
                 self._run_model(drafter, {one: min(length, limit) for one, limit in limits.items()})
                 controller.drafted(len(batch), max(1, *(len(one.drafts) for one in batch)))
+                # The rows that fill the check's last tile are nearly free.
+                spare = -sum(1 + len(one.drafts) for one in batch) % TILE_ROWS // len(batch)
+                self._guesses = {
+                    one: self._recall(one).guess(one.drafts, min(spare, limit - len(one.drafts)), LEAST_CHANCE)
+                    for one, limit in limits.items()
+                    if one.drafts and one.sampler.may_go_on(one.drafts)
+                }
         for one, guesses in self._guesses.items():
-            one.drafts = [guess.token for guess in guesses]
+            one.drafts += [guess.token for guess in guesses]
 
     def learn(self, plan: list[Work], kept: list[int]) -> None:
         """Note what a step cost, and how many of each sequence's drafts it kept."""
         if self._batch == [work.sequence for work in plan]:
             self.controller.checked(sum(len(work.segment.tokens) for work in plan))
             for one, right in zip(self._batch, kept, strict=True):
-                if one in self._guesses:
-                    recall.record(self._guesses[one], right)
-                elif one.drafts:
-                    self.controller.model.record(right, min(right + 1, len(one.drafts)))
+                guesses = self._guesses.get(one, [])
+                if written := len(one.drafts) - len(guesses):
+                    self.controller.model.record(min(right, written), min(right + 1, written))
+                if right >= written:
+                    recall.record(guesses, right - written)
         self._batch, self._guesses = [], {}
 
     def _recall(self, one: Running) -> Recall:
@@ -84,7 +91,7 @@ class Drafting:
         return one.recall
 
     def _run_model(self, drafter: Backend, counts: dict[Running, int]) -> None:
-        """The drafter writes into the real cache, past its valid end, where the check then overwrites it."""
+        """The drafter writes past the valid end of its cache, which the back end repairs after the check."""
         unread = {one: one.window.tokens(len(one.slot.tokens), one.window.length) for one in counts}
         batch, doubtful = [one for one, count in counts.items() if count], set[Running]()
         while batch and not doubtful.issuperset(batch):
