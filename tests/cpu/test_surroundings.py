@@ -142,7 +142,7 @@ if (child := os.fork()) == 0:
     os._exit(lm.generate("abc", 20, seed=1) != expected)
 assert os.waitpid(child, 0)[1] == 0
 assert lm.generate("abc", 20, seed=1) == expected
-assert "torch" not in sys.modules
+assert not {"torch", "ml_dtypes"} & sys.modules.keys()  # each is slow to import
 """
 
 

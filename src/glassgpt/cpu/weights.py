@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -21,7 +20,8 @@ from glassgpt.cpu.shortlist import NOTHING
 from glassgpt.cpu.target import BLOCK, PANEL, padded
 from glassgpt.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT2, INT8
 
-FLOAT_TYPES: dict[int, DTypeLike] = {FLOAT32: np.float32, BFLOAT16: ml_dtypes.bfloat16, FLOAT16: np.float16}
+# A bfloat16 is kept as its bits, because importing the library that has that type takes most of a second.
+FLOAT_TYPES: dict[int, DTypeLike] = {FLOAT32: np.float32, BFLOAT16: np.uint16, FLOAT16: np.float16}
 BITS = {FLOAT32: 32, BFLOAT16: 16, FLOAT16: 16, INT8: 8, INT2: 2}
 SAMPLE_KEYS, SAMPLE_WIDTH = 8192, 32
 PIECE = 4096  # rows
@@ -35,7 +35,8 @@ class Embeddings(NamedTuple):
 
     def look_up(self, ids: Ids, positions: Ids, out: Floats) -> None:
         panels, columns = np.divmod(ids, self.tokens.shape[2])
-        out[...] = self.tokens[panels, : out.shape[1], columns]
+        rows = self.tokens[panels, : out.shape[1], columns]
+        out[...] = (rows.astype(np.uint32) << 16).view(np.float32) if rows.dtype == np.uint16 else rows
         if len(self.scale):
             out *= self.scale
         if len(self.positions):
@@ -131,7 +132,8 @@ def fill(weights: Weights, checkpoint: Checkpoint, pack: Packer) -> Iterator[int
         table.scale[0] = max(1e-30, *(np.abs(piece).max() for _, piece in tokens())) / 32767
     if weights.rounded or not config.tie_weights:
         for start, piece in tokens():
-            table.tokens[start : start + PIECE, :, 0] = np.rint(piece / table.scale[0]) if weights.rounded else piece
+            stored = np.rint(piece / table.scale[0]) if weights.rounded else _stored(piece, weights.kind)
+            table.tokens[start : start + PIECE, :, 0] = stored
     [(name, outputs)] = config.head.parts.items()
     head = partial(_pieces, checkpoint.tensors[config.head_weight], config.head_weight)
     pack(weights.head.matrix, "head", 0, head, checkpoint.array_or_zeros(f"{name}.bias", outputs))
@@ -147,6 +149,10 @@ def _pieces(tensor: Tensor, name: str) -> Iterator[tuple[int, Floats]]:
         yield start, tensor.rows(start, min(start + PIECE, tensor.shape[0])).floats(name)
 
 
+def _stored(piece: Floats, kind: int) -> np.ndarray:
+    return piece.view(np.uint32) >> 16 if kind == BFLOAT16 else piece
+
+
 def _interleave(parts: list[np.ndarray]) -> np.ndarray:
     """BLOCK rows of each part in turn."""
     rows, *rest = parts[0].shape
@@ -156,7 +162,7 @@ def _interleave(parts: list[np.ndarray]) -> np.ndarray:
 
 def pack_floats(matrix: Matrix, _: str, layer: int, pieces: Pieces, bias: Floats) -> None:
     for start, piece in pieces():
-        lay_out(piece, matrix.blocks[layer, start // BLOCK :], FLOAT_TYPES[matrix.kind])
+        lay_out(_stored(piece, matrix.kind), matrix.blocks[layer, start // BLOCK :], FLOAT_TYPES[matrix.kind])
     matrix.outputs[layer, BIAS, : len(bias)] = bias
 
 
