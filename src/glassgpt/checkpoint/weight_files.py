@@ -127,6 +127,7 @@ def _open_safetensors(path: Path, status: os.stat_result) -> tuple[dict[str, Ten
         raise _damaged(path, error) from None
 
     def read(name: str, rows: slice | None = None) -> np.ndarray:
+        _numpy_type(FLOATS.get(file.get_slice(name).get_dtype(), "float32"))  # not sooner, as it may be slow
         try:
             if rows is None:
                 return file.get_tensor(name)
@@ -146,7 +147,7 @@ def _open_safetensors(path: Path, status: os.stat_result) -> tuple[dict[str, Ten
         view = file.get_slice(name)
         if view.get_dtype() not in (*FLOATS, "F64"):
             raise _not_floats(path, name, view.get_dtype())
-        shape, dtype = tuple(view.get_shape()), _numpy_type(FLOATS.get(view.get_dtype(), "float32")).name
+        shape, dtype = tuple(view.get_shape()), FLOATS.get(view.get_dtype(), "float32")
         tensors[bare] = Tensor(shape, partial(read, name), dtype, partial(read, name) if shape else None)
     settings = parse_json((file.metadata() or {}).get("glassgpt", "{}"), path)
     return tensors, settings if isinstance(settings, dict) else {}
