@@ -278,13 +278,13 @@ class NoTokenizer(Tokenizer):
         return f" {token}".encode()
 
 
-def check_unicode(text: str) -> str:
+def check_unicode(text: str, what: str = "the text") -> str:
     if not isinstance(text, str):
         raise GlassGPTError(f"text must be a string, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise GlassGPTError(f"character {error.start} of the text is not valid Unicode") from None
+        raise GlassGPTError(f"character {error.start} of {what} is not valid Unicode") from None
     return text
 
 

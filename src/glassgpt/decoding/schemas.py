@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from glassgpt.errors import GlassGPTError
+from glassgpt.tokenizer import check_unicode
 
 MAX_CHARACTERS = 200_000  # of a regex, or of a schema as JSON
 MAX_DEPTH = 64  # of a schema's objects and lists
@@ -52,11 +53,7 @@ def _read_schema(schema: Any) -> str:
 def _check_text(name: str, text: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise GlassGPTError(f"`{name}` may have {MAX_CHARACTERS:,} characters, not {len(text):,}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise GlassGPTError(f"character {error.start} of `{name}` is not valid Unicode") from None
-    return text
+    return check_unicode(text, f"`{name}`")
 
 
 def _check_size(schema: dict[str, Any]) -> None:
