@@ -12,4 +12,4 @@ oxlint --deny-warnings "${scripts[@]}"
 oxfmt --check "${scripts[@]}"
 lint-imports
 mypy
-pytest "$@"
+pytest --all-packages "$@"

@@ -10,6 +10,8 @@ from support import tiny_model
 import glassgpt
 import glassgpt.cli
 
+pytest_plugins = ["skipping"]
+
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # PyTorch's threads spin, which is ruinous on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -99,3 +99,8 @@ def plain_logits(checkpoint, ids):
 def log_softmax(x):
     x = x.astype(np.float64) - x.max(-1, keepdims=True)
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def plain_logprobs(lm, ids):
+    """What a loaded model should give after each of the ids."""
+    return log_softmax(plain_logits(lm.checkpoint, ids))

@@ -1,10 +1,11 @@
-"""Tiny models and other things that many tests need."""
+"""Tiny models and other things that many tests need. Only `random_module` needs torch."""
 
 import string
+from unittest import mock
 
-import pytest
+from plain_model import random_checkpoint
 
-import glassgpt
+from glassgpt import loading
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
 ALPHABET = [*string.ascii_letters, *string.digits, *" \n.,!?'é", END_OF_TEXT]
@@ -15,24 +16,25 @@ def character_tokenizer():
     return Tokenizer.from_characters(ALPHABET)
 
 
-def random_module(seed=0, **config):
-    """A tiny GPTModel in which every parameter matters, norms and biases included."""
-    torch = pytest.importorskip("torch")
-    from glassgpt.nn import GPTModel
-
-    torch.manual_seed(seed)
-    module = GPTModel(TINY | config).eval()
-    with torch.no_grad():
-        for name, parameter in module.named_parameters():
-            if parameter.ndim == 1:
-                parameter.add_(0.2 * torch.randn_like(parameter))
-            elif "emb" in name or "out_head" in name:
-                parameter.normal_(std=1.5 / parameter.shape[1] ** 0.5)
-            else:
-                parameter.mul_(2)
-    return module
+def tiny_checkpoint(seed=0, **config):
+    """Random weights, for the character tokenizer unless `tokenizer` is another or None."""
+    tokenizer = config.setdefault("tokenizer", character_tokenizer())
+    if tokenizer is not None:
+        config.setdefault("vocab_size", tokenizer.size)
+    return random_checkpoint(seed, **TINY | config)
 
 
 def tiny_model(seed=0, *, load=None, **config):
-    """`random_module`, loaded with the character tokenizer. `load` holds more arguments for glassgpt.load."""
-    return glassgpt.load(random_module(seed, **config), tokenizer=character_tokenizer(), **(load or {}))
+    """`tiny_checkpoint`, loaded. `load` holds more arguments for glassgpt.load."""
+    with mock.patch.object(loading, "open_checkpoint", return_value=tiny_checkpoint(seed, **config)):
+        return loading.load(**(load or {}))
+
+
+def random_module(seed=0, **config):
+    """`tiny_checkpoint` as a GPTModel. It also seeds torch, for the test's own random tensors."""
+    import torch
+
+    from glassgpt.nn import GPTModel
+
+    torch.manual_seed(seed)
+    return GPTModel.from_checkpoint(tiny_checkpoint(seed, **config))

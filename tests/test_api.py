@@ -1,10 +1,12 @@
 import json
+import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from pandas import DataFrame
+from plain_model import plain_logprobs
 from support import character_tokenizer, random_module
 
 from glassgpt import Edit, GlassGPTError
@@ -42,11 +44,11 @@ def test_predict(tiny):
     assert [token.id for token in result.top] == np.argsort(-logits).tolist()
 
 
-def chance(module, prompt, text):
-    """The probability of a whole string, from the plain forward pass."""
+def chance(logprobs_of, prompt, text):
+    """The probability of a whole string, from a plain forward pass."""
     ids = character_tokenizer().encode(prompt + text)
-    logprobs = module(torch.tensor([ids]))[0].log_softmax(-1)
-    return float(sum(logprobs[i - 1, ids[i]] for i in range(len(prompt), len(ids))).exp().detach())
+    logprobs = logprobs_of(ids)
+    return math.exp(sum(logprobs[i - 1, ids[i]] for i in range(len(prompt), len(ids))))
 
 
 def test_choices_are_whole_strings_and_the_prompt_is_read_once(tiny):
@@ -54,7 +56,7 @@ def test_choices_are_whole_strings_and_the_prompt_is_read_once(tiny):
     before = tiny.scheduler.tokens_read
     result = tiny.predict(prompt, choices=choices)
     assert tiny.scheduler.tokens_read - before <= len(prompt) + len("".join(choices))
-    expected = [chance(random_module(), prompt, choice) for choice in choices]
+    expected = [chance(partial(plain_logprobs, tiny), prompt, choice) for choice in choices]
     np.testing.assert_allclose(result.probabilities, expected, rtol=1e-3)
     assert [(one.id, one.text) for one in result.top] == [(i, choices[i]) for i in np.argsort(expected)[::-1]]
 
@@ -71,6 +73,8 @@ def test_bad_choices(tiny, choices):
 
 
 def test_every_call_takes_edits(tiny):
+    import torch
+
     push, module = np.linspace(-3, 3, 32, dtype=np.float32), random_module()
     module.trf_blocks[1].register_forward_pre_hook(lambda _, inputs: (inputs[0] + torch.tensor(push), *inputs[1:]))
     edits, ids = [Edit("residual", layer=1, add=push)], tiny.encode("Hello")
@@ -80,7 +84,7 @@ def test_every_call_takes_edits(tiny):
     np.testing.assert_allclose(tiny.logits("Hello", edits=edits), logits, atol=1e-4)
     np.testing.assert_allclose(tiny.inspect("Hello", edits=edits).logits, logits, atol=1e-4)
     np.testing.assert_allclose(tiny.predict("Hello", edits=edits[0]).probabilities, logits[-1].softmax(-1), atol=1e-5)
-    whole = pytest.approx(chance(module, "He", "llo"), rel=1e-3)
+    whole = pytest.approx(chance(lambda _: logits.log_softmax(-1), "He", "llo"), rel=1e-3)
     assert tiny.predict("He", choices=["llo"], edits=edits).top[0].probability == whole
     assert np.exp(tiny.score("llo", prompt="He", edits=edits).totals.logprob) == whole
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,7 +28,7 @@ def edited(edit, length, new_tokens=0, dropped=0, shape=(8,), tokens=None, chunk
         (-1, [4]),
         (np.int64(6), [6]),
         ([7, 0, -2], [0, 3, 7]),
-        (torch.tensor([1, 2]), [1, 2]),
+        (np.array([1, 2]), [1, 2]),
         (range(2), [0, 1]),
         (slice(-1, None), [4, 5, 6, 7]),
         (slice(None, -1), [0, 1, 2, 3]),
@@ -68,6 +67,12 @@ def test_an_edit_keeps_its_own_copy():
     edit = Edit("residual", 2, add=vector)
     vector[:] = 7
     assert edited(edit, 1).tolist() == [[2] * 8]
+
+
+def test_an_edit_takes_tensors():
+    import torch
+
+    assert edited(Edit("residual", 0, positions=torch.tensor([1, 2]), add=2), 4)[:, 0].tolist() == [1, 3, 3, 1]
     assert edited(Edit("residual", 2, add=torch.ones(8, requires_grad=True).bfloat16()), 1).tolist() == [[2] * 8]
 
 

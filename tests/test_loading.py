@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from support import character_tokenizer, random_module, tiny_model
 
 import glassgpt
@@ -20,6 +19,8 @@ def test_a_stock_module_is_copied():
 
 
 def test_a_changed_module_runs_as_it_is(tmp_path):
+    import torch
+
     module = random_module()
     module.trf_blocks[0].ff.layers[1] = torch.nn.Tanh()
     lm = glassgpt.load(module, tokenizer=character_tokenizer())
@@ -32,6 +33,8 @@ def test_a_changed_module_runs_as_it_is(tmp_path):
 
 
 def test_auto_is_the_cpu_engine_even_beside_a_gpu(monkeypatch):
+    import torch
+
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr("pathlib.Path.exists", lambda _: True)  # as NVIDIA's driver would
     assert [choose_device("auto", precision) for precision in ("exact", "int8", "bfloat16")] == ["cpu", "cpu", "cuda"]

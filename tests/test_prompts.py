@@ -2,11 +2,9 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from chatting import SMOL, conversation, save_chat_model, worded
-from support import ALPHABET, random_module
+from support import ALPHABET, tiny_model
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import glassgpt
 from glassgpt import GlassGPTError, GlassGPTWarning
@@ -74,7 +72,7 @@ def test_the_beginning_token_comes_once_and_survives_cutting():
     inner, bos = Tokenizer.from_characters([*ALPHABET[:-1], "<s>"]).inner, len(ALPHABET) - 1
     inner.add_special_tokens(["<s>"])
     inner.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
-    lm = glassgpt.load(random_module(), tokenizer=Tokenizer(inner), context=4)
+    lm = tiny_model(tokenizer=Tokenizer(inner), load={"context": 4})
     assert lm.window("ab") == lm.window("<s>ab") == lm.window("ab", bos=True) == ([bos, 0, 1], 0)
     assert lm.window("a" * 200_000 + "bcd") == ([bos, 1, 2, 3], 200_000)
     assert lm.window("") == ([bos], 0)
@@ -88,6 +86,9 @@ def test_bos_puts_end_of_text_first_once_and_it_survives_cutting(tiny):
 
 
 def test_smollm2_answers_as_in_transformers():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     messages = conversation("Name a river.", "The Nile.", "And one in Europe? One sentence.", system="Be brief.")
     inputs = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"

@@ -2,10 +2,8 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from support import ALPHABET
 
-from glassgpt.nn import GPTModel
 from glassgpt.sources import open_checkpoint
 
 MODERN = {
@@ -28,6 +26,9 @@ SIZES = {
 @pytest.fixture(scope="session")
 def same_logits():
     """Asserts that a source gives the logits of `reference`, a PyTorch model of ours or of transformers."""
+    import torch
+
+    from glassgpt.nn import GPTModel
 
     @torch.no_grad()
     def check(source, reference, **options):
@@ -45,6 +46,7 @@ def same_logits():
 @pytest.fixture(scope="session")
 def their_model():
     """Makes a tiny model of transformers' in which every parameter matters."""
+    import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
     def make(model_type="gpt2", classifier=False, **keys):

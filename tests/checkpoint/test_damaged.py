@@ -10,7 +10,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
@@ -103,6 +102,8 @@ def test_damage_is_refused_within_256_mb_and_without_torch(tiny_folder, tmp_path
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
+    import torch
+
     folder, module = tmp_path_factory.mktemp("originals"), random_module(emb_dim=2, n_layers=1, context_length=2)
     hf.write(open_checkpoint(module), folder)
     torch.save(module.state_dict(), folder / "zip.pth")
@@ -151,6 +152,8 @@ def test_a_pickle_without_torch_names_the_extra(originals, monkeypatch):
 
 
 def test_other_things_that_torch_saves(tmp_path):
+    import torch
+
     for i, (value, reason) in enumerate([([1], "no state dict"), (torch.nn.Linear(1, 1).state_dict(), "is no GPT-2")]):
         torch.save(value, tmp_path / f"{i}.pt")
         with pytest.raises(GlassGPTError, match=reason):

@@ -9,17 +9,12 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
-import torch
-from support import ALPHABET, character_tokenizer, random_module
+from support import ALPHABET, character_tokenizer, random_module, tiny_checkpoint
 
 from glassgpt import GlassGPTError
 from glassgpt.checkpoint import Tensor, book, gguf, hf
 from glassgpt.sources import open_checkpoint
 from glassgpt.tokenizer import Tokenizer
-
-
-def model(seed, **config):
-    return open_checkpoint(random_module(seed, **config), tokenizer=character_tokenizer())
 
 
 def identity(checkpoint):
@@ -32,16 +27,16 @@ def visible(folder):
 
 
 NEW_MODELS = {
-    "weights": lambda: model(1),
-    "config": lambda: model(1, n_heads=4),
-    "tokenizer": lambda: open_checkpoint(random_module(1, vocab_size=3), tokenizer=Tokenizer.from_characters("abc")),
-    "no tokenizer": lambda: open_checkpoint(random_module(1)),
+    "weights": lambda: tiny_checkpoint(1),
+    "config": lambda: tiny_checkpoint(1, n_heads=4),
+    "tokenizer": lambda: tiny_checkpoint(1, tokenizer=Tokenizer.from_characters("abc")),
+    "no tokenizer": lambda: tiny_checkpoint(1, tokenizer=None),
 }
 
 
 @pytest.mark.parametrize("change", NEW_MODELS)
 def test_a_kill_at_any_moment_leaves_a_whole_model(change, tmp_path, monkeypatch):
-    old, new, folder, moments = model(0), NEW_MODELS[change](), tmp_path / "model", []
+    old, new, folder, moments = tiny_checkpoint(0), NEW_MODELS[change](), tmp_path / "model", []
     hf.write(old, folder)
     (folder / "log.csv").write_text("mine")
 
@@ -74,9 +69,9 @@ def test_a_kill_at_any_moment_leaves_a_whole_model(change, tmp_path, monkeypatch
 @pytest.mark.parametrize("write", [hf.write, gguf.write, book.write])
 def test_a_full_disk_loses_nothing(write, tmp_path):
     resource = pytest.importorskip("resource")
-    write(model(0), tmp_path / "out")
+    write(tiny_checkpoint(0), tmp_path / "out")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    new, limits = model(1, n_layers=3), resource.getrlimit(resource.RLIMIT_FSIZE)
+    new, limits = tiny_checkpoint(1, n_layers=3), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         with pytest.raises(GlassGPTError, match=r"cannot write .*out"):
@@ -87,11 +82,11 @@ def test_a_full_disk_loses_nothing(write, tmp_path):
 
 
 def test_a_second_writer_is_refused(tmp_path):
-    first = model(0)
+    first = tiny_checkpoint(0)
 
     def read_while_another_saves():
         with pytest.raises(GlassGPTError, match="another process is saving"):
-            hf.write(model(1), tmp_path)
+            hf.write(tiny_checkpoint(1), tmp_path)
         return first.array("pos_emb.weight")
 
     slow = {"pos_emb.weight": Tensor((64, 32), read_while_another_saves)}
@@ -103,7 +98,7 @@ def test_the_old_models_files_go_and_others_stay(their_model, tmp_path):
     their_model().save_pretrained(tmp_path, max_shard_size="5KB")
     for name in ("vocab.json", "merges.txt", "README.md", "optimizer.pt"):
         (tmp_path / name).write_text("")
-    hf.write(open_checkpoint(random_module()), tmp_path)
+    hf.write(tiny_checkpoint(tokenizer=None), tmp_path)
     assert visible(tmp_path) == {"config.json", "model.safetensors", "README.md", "optimizer.pt"}
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "README.md").stat().st_mode
 
@@ -112,33 +107,35 @@ def test_the_old_models_files_go_and_others_stay(their_model, tmp_path):
 def test_somebody_elses_config_is_not_replaced(text, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(GlassGPTError, match=r"config\.json"):
-        hf.write(model(0), tmp_path)
+        hf.write(tiny_checkpoint(0), tmp_path)
     assert (tmp_path / "config.json").read_text() == text
 
 
 def test_an_open_model_outlives_its_files(tmp_path):
-    hf.write(model(0), tmp_path)
+    hf.write(tiny_checkpoint(0), tmp_path)
     opened = open_checkpoint(tmp_path)
     assert open_checkpoint(tmp_path).stamp == opened.stamp
-    hf.write(model(1), tmp_path)
+    hf.write(tiny_checkpoint(1), tmp_path)
     assert open_checkpoint(tmp_path).stamp != opened.stamp
     hf.write(opened, tmp_path)  # over its own source
-    assert identity(opened) == identity(open_checkpoint(tmp_path)) == identity(model(0))
+    assert identity(opened) == identity(open_checkpoint(tmp_path)) == identity(tiny_checkpoint(0))
 
 
 def test_a_pickle_overwritten_in_place_stays_as_it_was_opened(tmp_path):
+    import torch
+
     path = tmp_path / "model.pth"
     torch.save(dict(random_module(0).state_dict()), path)
     opened = open_checkpoint(path, heads=2, tokenizer=character_tokenizer())
     assert open_checkpoint(path, heads=4).stamp != opened.stamp
     torch.save(random_module(1).state_dict(), path)
     assert open_checkpoint(path, heads=2).stamp != opened.stamp
-    assert identity(opened) == identity(model(0))
+    assert identity(opened) == identity(tiny_checkpoint(0))
 
 
 def test_safetensors_overwritten_in_place_are_not_mixed_in(tmp_path):
     for seed in (0, 1):
-        hf.write(model(seed), tmp_path / str(seed))
+        hf.write(tiny_checkpoint(seed), tmp_path / str(seed))
     opened = open_checkpoint(tmp_path / "0")
     shutil.copy2(tmp_path / "1/model.safetensors", tmp_path / "0/model.safetensors")
     with pytest.raises(GlassGPTError, match="overwritten while in use"):
@@ -156,8 +153,8 @@ def test_the_stamp_follows_every_shard(their_model, tmp_path):
 
 @pytest.mark.parametrize(("write", "copies"), [(hf.write, 0.4), (gguf.write, 0.4), (book.write, 1.3)])
 def test_converting_holds_one_copy_at_most(write, copies, tmp_path):
-    hf.write(model(0, emb_dim=128, n_layers=8), tmp_path / "source")
-    write(model(0), tmp_path / "imports")
+    hf.write(tiny_checkpoint(0, emb_dim=128, n_layers=8), tmp_path / "source")
+    write(tiny_checkpoint(0), tmp_path / "imports")
     tracemalloc.start()
     try:
         write(open_checkpoint(tmp_path / "source"), tmp_path / "out")
@@ -168,7 +165,7 @@ def test_converting_holds_one_copy_at_most(write, copies, tmp_path):
 
 
 def test_damaged_weights_are_not_saved_over_good_ones(tmp_path):
-    hf.write(good := model(0), tmp_path)
+    hf.write(good := tiny_checkpoint(0), tmp_path)
     broken = {"final_norm.scale": Tensor.of(np.full(32, np.nan, np.float32))}
     with pytest.raises(GlassGPTError, match="NaN"):
         hf.write(replace(good, tensors=good.tensors | broken), tmp_path)
@@ -179,18 +176,18 @@ def test_damaged_weights_are_not_saved_over_good_ones(tmp_path):
 def test_a_models_files_without_a_config_are_not_replaced(name, tmp_path):
     (tmp_path / name).write_text("mine")
     with pytest.raises(GlassGPTError, match=f"{name} has no config.json"):
-        hf.write(model(0), tmp_path)
+        hf.write(tiny_checkpoint(0), tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
 
 
 def test_the_hubs_cache_is_not_saved_into(tmp_path):
     with pytest.raises(GlassGPTError, match="cache"):
-        hf.write(model(0), tmp_path / "models--a--b/snapshots/abc")
+        hf.write(tiny_checkpoint(0), tmp_path / "models--a--b/snapshots/abc")
 
 
 @pytest.mark.parametrize("write", [gguf.write, book.write])
 def test_an_export_spares_the_file_that_it_reads(write, tmp_path):
-    book.write(model(0), tmp_path / "model.pth")
+    book.write(tiny_checkpoint(0), tmp_path / "model.pth")
     with pytest.raises(GlassGPTError, match="also an input"):
         write(open_checkpoint(tmp_path / "model.pth"), tmp_path / "model.pth")
 
@@ -198,7 +195,7 @@ def test_an_export_spares_the_file_that_it_reads(write, tmp_path):
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes and links")
 @pytest.mark.parametrize("change", ["weights", "config"])
 def test_modes_are_kept_and_what_a_link_leads_to_is_spared(change, tmp_path):
-    hf.write(model(0), tmp_path / "shared")
+    hf.write(tiny_checkpoint(0), tmp_path / "shared")
     folder = shutil.copytree(tmp_path / "shared", tmp_path / "mine")
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors").symlink_to(tmp_path / "shared/model.safetensors")
@@ -206,13 +203,13 @@ def test_modes_are_kept_and_what_a_link_leads_to_is_spared(change, tmp_path):
         (folder / name).chmod(0o640)
     hf.write(NEW_MODELS[change](), folder)
     assert {(folder / name).stat().st_mode & 0o777 for name in visible(folder)} == {0o640}
-    assert identity(open_checkpoint(tmp_path / "shared")) == identity(model(0))
+    assert identity(open_checkpoint(tmp_path / "shared")) == identity(tiny_checkpoint(0))
 
 
 @pytest.mark.parametrize("change", ["weights", "config"])
 def test_windows_rule_for_open_files(change, tmp_path, monkeypatch):
     """Nothing is renamed over a file that is being read, and one that is locked cannot be moved either."""
-    hf.write(model(0), tmp_path)
+    hf.write(tiny_checkpoint(0), tmp_path)
     weights, new, rename, locked = tmp_path / "model.safetensors", NEW_MODELS[change](), os.replace, True
 
     def checked(source, target):
@@ -225,15 +222,15 @@ def test_windows_rule_for_open_files(change, tmp_path, monkeypatch):
         hf.write(new, tmp_path)
     assert identity(open_checkpoint(tmp_path)) == identity(new)
     locked = False
-    hf.write(model(2), tmp_path)
-    assert identity(open_checkpoint(tmp_path)) == identity(model(2))
+    hf.write(tiny_checkpoint(2), tmp_path)
+    assert identity(open_checkpoint(tmp_path)) == identity(tiny_checkpoint(2))
     assert len(visible(tmp_path)) == 4
 
 
 @pytest.mark.parametrize("step", ["_open_shards", "read_tokenizer_folder", "read_chat_template"])
 def test_a_save_in_the_middle_of_a_load_gives_one_whole_model(step, tmp_path, monkeypatch):
     backwards = Tokenizer.from_characters(ALPHABET[::-1])
-    old, new = model(0), open_checkpoint(random_module(1, n_heads=4), tokenizer=backwards)
+    old, new = tiny_checkpoint(0), tiny_checkpoint(1, n_heads=4, tokenizer=backwards)
     hf.write(old, tmp_path)
     original = getattr(hf, step)
 
@@ -247,12 +244,12 @@ def test_a_save_in_the_middle_of_a_load_gives_one_whole_model(step, tmp_path, mo
 
 
 def test_some_rows_are_read_without_the_rest_and_from_the_file_that_was_opened(tmp_path):
-    hf.write(old := model(0, vocab_size=20_000), tmp_path)
+    hf.write(old := tiny_checkpoint(0, vocab_size=20_000), tmp_path)
     rows, expected = open_checkpoint(tmp_path).tensors["tok_emb.weight"].rows(5, 7), old.array("tok_emb.weight")[5:7]
     if sys.platform == "linux":  # which counts the bytes
         before = psutil.Process().io_counters().read_chars
         rows.read()
         assert psutil.Process().io_counters().read_chars - before < 100_000
     np.testing.assert_equal(rows.read(), expected)
-    hf.write(model(1, vocab_size=20_000), tmp_path)
+    hf.write(tiny_checkpoint(1, vocab_size=20_000), tmp_path)
     np.testing.assert_equal(rows.read(), expected)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import pandas
 import pytest
-from support import random_module, tiny_model
+from support import tiny_model
 
 import glassgpt
 from glassgpt.cli.rows import JsonRows
@@ -92,7 +92,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(score, tmp_path):
 @pytest.fixture
 def any_text(monkeypatch):
     """Makes the command use a model that knows every ASCII character."""
-    lm = glassgpt.load(random_module(vocab_size=128), tokenizer=Tokenizer.from_characters([*map(chr, range(128))]))
+    lm = tiny_model(tokenizer=Tokenizer.from_characters([*map(chr, range(128))]))
     monkeypatch.setattr(glassgpt, "load", lambda *_, **__: lm, raising=False)
 
 
@@ -250,8 +250,7 @@ def test_a_text_keeps_the_space_between_it_and_a_prompt(score, tiny, tmp_path, n
 def test_a_megabyte_without_spaces_is_streamed(cli, tmp_path, monkeypatch):
     text, counts, held = "".join(map(chr, range(0x4E00, 0x4E00 + 50))) * 7000, {"read": 0, "written": 0}, []
     (tmp_path / "a.txt").write_text(text, "utf-8")
-    module = random_module(vocab_size=51, n_layers=1)
-    glassgpt.load(module, tokenizer=Tokenizer.from_characters([*text[:50], "<|endoftext|>"])).save(tmp_path / "model")
+    tiny_model(n_layers=1, tokenizer=Tokenizer.from_characters([*text[:50], "<|endoftext|>"])).save(tmp_path / "model")
     read_chunks, write = inputs.read_chunks, Report.write
 
     def counted_chunks(*arguments):

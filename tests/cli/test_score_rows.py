@@ -6,7 +6,7 @@ import random
 import pandas
 import pytest
 from styles import styled
-from support import random_module
+from support import tiny_model
 
 import glassgpt
 
@@ -15,8 +15,7 @@ TEXTS = ['"Hello there," she said. "The owl slept."', 'The cat said "no" and lef
 
 @pytest.fixture(scope="module")
 def models():
-    modules = {style: random_module(vocab_size=styled(style).size) for style in ("gpt2", "sentencepiece")}
-    return {style: glassgpt.load(module, tokenizer=styled(style)) for style, module in modules.items()}
+    return {style: tiny_model(tokenizer=styled(style)) for style in ("gpt2", "sentencepiece")}
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import character_tokenizer, random_module, tiny_model
+from support import tiny_model
 
 import glassgpt
 from glassgpt.cpu import backend, compiling, store
@@ -148,5 +148,5 @@ assert not {"torch", "ml_dtypes"} & sys.modules.keys()  # each is slow to import
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Linux only")
 def test_a_fork_after_use_with_more_threads_than_cpus(tmp_path):
-    glassgpt.load(random_module(emb_dim=256), tokenizer=character_tokenizer()).save(tmp_path)
+    tiny_model(emb_dim=256).save(tmp_path)
     subprocess.run([sys.executable, "-c", FORK_AND_ONE_CPU, tmp_path], check=True, timeout=600)

@@ -1,9 +1,8 @@
 from unittest import mock
 
 import pytest
-from support import character_tokenizer, random_module, tiny_model
+from support import character_tokenizer, tiny_model
 
-import glassgpt
 from glassgpt.cpu import backend
 
 
@@ -14,7 +13,7 @@ def load_drafted():
     def load(tokenizer=None, length=5, **config):
         tokenizer = tokenizer or character_tokenizer()
         with mock.patch.multiple(backend, DRAFT_FROM=0, PATIENCE=0):
-            lm = glassgpt.load(random_module(vocab_size=tokenizer.size, **config), tokenizer=tokenizer)
+            lm = tiny_model(tokenizer=tokenizer, **config)
         lm.scheduler.drafting.controller.model_length = lambda *_: length
         return lm
 

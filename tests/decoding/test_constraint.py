@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from styles import STYLES, styled
-from support import ALPHABET, random_module
+from support import ALPHABET, tiny_model
 
-import glassgpt
 from glassgpt import GlassGPTError
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.tokenizer import Tokenizer
@@ -48,7 +47,7 @@ SCHEMAS = [
 def models(load_drafted):
     """A model with no drafts, then the same with a draft model, and with free guesses only."""
     tokenizer = styled("gpt2")
-    plain = glassgpt.load(random_module(vocab_size=tokenizer.size), tokenizer=tokenizer, drafts=False)
+    plain = tiny_model(tokenizer=tokenizer, load={"drafts": False})
     return plain, load_drafted(tokenizer), load_drafted(tokenizer, length=0)
 
 
@@ -70,7 +69,7 @@ def test_a_thousand_hot_samples_validate(models, schema):
 @pytest.mark.parametrize("style", STYLES)
 def test_every_kind_of_tokenizer(style):
     tokenizer = styled(style)
-    lm = glassgpt.load(random_module(vocab_size=tokenizer.size), tokenizer=tokenizer)
+    lm = tiny_model(tokenizer=tokenizer)
     for schema in SCHEMAS[:3]:
         for result in samples(lm, 8, top_k=None, schema=schema):
             jsonschema.validate(json.loads(result.text), schema)
@@ -81,12 +80,12 @@ def test_every_kind_of_tokenizer(style):
 @pytest.mark.parametrize("style", ["gpt2", "smollm", "qwen", "llama3"])
 def test_forced_text_gets_its_usual_tokens(style):
     tokenizer, text = styled(style), "She opened the door; the theory is 2024"
-    lm = glassgpt.load(random_module(vocab_size=tokenizer.size), tokenizer=tokenizer)
+    lm = tiny_model(tokenizer=tokenizer)
     assert lm.generate("The", regex=text).ids == tokenizer.encode(text)
 
 
 def test_an_alphabet_without_an_end_token():
-    lm = glassgpt.load(random_module(vocab_size=4), tokenizer=Tokenizer.from_characters("ab\né"))
+    lm = tiny_model(tokenizer=Tokenizer.from_characters("ab\né"))
     assert all(re.fullmatch("aé[ab]{3}", result.text) for result in samples(lm, 9, regex="aé[a-z]{3}"))
     assert lm.generate("a", 9, regex="b+").finish_reason == "length"
     for pattern in "abc", "[x-z]", "[ab]c":

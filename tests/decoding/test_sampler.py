@@ -1,9 +1,8 @@
 """Shortlists must give the text that whole rows give."""
 
 import pytest
-from support import random_module
+from support import tiny_model
 
-import glassgpt
 from glassgpt.cpu.logits import CpuLogits
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.tokenizer import Tokenizer
@@ -38,7 +37,7 @@ WHOLE = [
 @pytest.fixture(scope="module")
 def models(load_drafted):
     tokenizer = Tokenizer.from_characters(LETTERS)
-    plain = glassgpt.load(random_module(vocab_size=len(LETTERS)), tokenizer=tokenizer, drafts=False)
+    plain = tiny_model(tokenizer=tokenizer, load={"drafts": False})
     drafted = load_drafted(tokenizer)
     drafted.scheduler.calibrate()
     return plain, drafted

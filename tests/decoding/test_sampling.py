@@ -2,10 +2,8 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import generation
 
 from glassgpt import GlassGPTError
 from glassgpt.decoding.noise import Noise, gumbel
@@ -37,6 +35,9 @@ def test_what_is_kept(settings, kept):
 
 @given(st.integers(0, 999), st.floats(0.2, 3), st.integers(1, 300), st.floats(0.05, 0.99), st.floats(0, 0.3))
 def test_the_same_distribution_as_transformers(seed, temperature, top_k, top_p, min_p):
+    import torch
+    from transformers import generation
+
     row, prompt, generated = np.random.default_rng(seed).normal(0, 3, 200).astype(np.float32), [3, 5, 5], [7, 3]
     expected = torch.tensor(row)[None]
     for step in (

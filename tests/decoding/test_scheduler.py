@@ -2,9 +2,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from plain_model import plain_logprobs
 from styles import styled
 from support import ALPHABET, character_tokenizer, random_module, tiny_model
 
@@ -12,13 +12,16 @@ import glassgpt
 from glassgpt.backend import Hook
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
-from glassgpt.nn import generate_text_simple
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
 def test_greedy_is_the_plain_loop(device):
+    import torch
+
+    from glassgpt.nn import generate_text_simple
+
     expected = generate_text_simple(random_module(), torch.tensor([[1, 2, 3]]), 50, 64)[0, 3:]
     assert tiny_model(load={"device": device}).generate([1, 2, 3], 50, **GREEDY).ids == expected.tolist()
 
@@ -26,14 +29,15 @@ def test_greedy_is_the_plain_loop(device):
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
 @pytest.mark.parametrize(("context", "length"), [(8, 7), (8, 8), (8, 9), (1, 1), (2, 5)])
 def test_the_window_rule(device, context, length):
-    module, prompt = random_module(context_length=context), list(range(10, 10 + length))
+    lm = tiny_model(load={"device": device}, context_length=context, tokenizer=None)
+    prompt = list(range(10, 10 + length))
     window, expected = prompt[-context:], []
     for _ in range(20):
-        expected.append(int(module(torch.tensor([window]))[0, -1].argmax()))
+        expected.append(int(plain_logprobs(lm, window)[-1].argmax()))
         window = window + expected[-1:]
         if len(window) > context:
             window = window[-max(1, context * 3 // 4) :]
-    result = glassgpt.load(module, device=device).generate(prompt, 20, **GREEDY)
+    result = lm.generate(prompt, 20, **GREEDY)
     assert (result.ids, result.dropped, result.finish_reason) == (expected, max(0, length - context), "length")
 
 
@@ -160,14 +164,14 @@ def test_different_prompts_draw_independently_under_one_seed():
 
 def test_a_beginning_token_survives_sliding():
     tokenizer = styled("llama3")
-    module = random_module(vocab_size=tokenizer.size, context_length=8)
+    lm = tiny_model(tokenizer=tokenizer, context_length=8)
     window, expected = tokenizer.begin(tokenizer.encode("The owl")), []
     for _ in range(20):
-        expected.append(int(module(torch.tensor([window]))[0, -1].argmax()))
+        expected.append(int(plain_logprobs(lm, window)[-1].argmax()))
         window = window + expected[-1:]
         if len(window) > 8:
             window = window[:1] + window[-5:]
-    assert glassgpt.load(module, tokenizer=tokenizer).generate("The owl", 20, **GREEDY).ids == expected
+    assert lm.generate("The owl", 20, **GREEDY).ids == expected
 
 
 def test_a_steps_requests_share_one_call_of_their_reader(tiny):
@@ -180,7 +184,7 @@ def test_a_steps_requests_share_one_call_of_their_reader(tiny):
     prompts = [[1, 2, 3, 4], [5, 6, 7, 8]]
     requests = [Request(ids, Sampling(0), tiny.tokenizer, score_from=2, reader=reader) for ids in prompts]
     for ids, request in zip(prompts, tiny.scheduler.run(requests), strict=True):
-        logprobs = random_module()(torch.tensor([ids]))[0].log_softmax(-1).detach()
+        logprobs = plain_logprobs(tiny, ids)
         np.testing.assert_allclose(request.results[0], logprobs[[1, 2], ids[2:]], atol=1e-4)
     assert calls == [[[3, 4], [7, 8]]]
 

@@ -4,7 +4,7 @@ import statistics
 
 import numpy as np
 import pytest
-import torch
+from plain_model import plain_logprobs
 from support import character_tokenizer, random_module
 
 import glassgpt
@@ -16,14 +16,12 @@ from glassgpt.scoring import scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model does not see")
 
-MODULE = random_module()
 WORDS = ["red", "a", "elephant", "went home", "I", "xyz", "is it", "no", "seventeen"]
 
 
 def logprob(lm, context, continuation):
     ids = lm.encode(context + continuation) if context else [lm.tokenizer.start_id, *lm.encode(continuation)]
-    with torch.no_grad():
-        rows = MODULE(torch.tensor([ids[:-1]]))[0].log_softmax(-1)
+    rows = plain_logprobs(lm, ids[:-1])
     return float(rows[range(len(rows)), ids[1:]][-len(continuation) :].sum())
 
 
@@ -80,6 +78,8 @@ def test_cloze(tiny, write):
 
 
 def test_cloze_needs_every_token_of_the_word(write):
+    import torch
+
     module = random_module()
     with torch.no_grad():  # the likeliest token is a space or "a", and they tie
         module.final_norm.scale.zero_()

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 
 import pytest
-import torch
 from support import ALPHABET, character_tokenizer
 
 import glassgpt
@@ -43,10 +42,11 @@ class Peer:
         self.heads = model.config.num_attention_heads
         self.head_dim = getattr(model.config, "head_dim", None) or model.config.hidden_size // self.heads
 
-    @torch.no_grad()
     def run(self, ids, hooks=(), **options):
         """Each hook is (site, layer, function), and its function may change the activations [T, ...] in place."""
-        with ExitStack() as stack:
+        import torch
+
+        with torch.no_grad(), ExitStack() as stack:
             for hook in hooks:
                 stack.enter_context(self._register(*hook))
             return self.model(torch.tensor([ids]), use_cache=False, **options)
@@ -92,6 +92,7 @@ class Peer:
 @pytest.fixture(scope="session", params=FAMILIES)
 def family(request, tmp_path_factory):
     """A tiny random model that transformers built and saved: the model, and its folder."""
+    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -116,6 +117,7 @@ def pair(request, family):
 
 @pytest.fixture(scope="session")
 def gpt2_peer():
+    pytest.importorskip("torch")  # transformers imports without it
     from transformers import AutoModelForCausalLM
 
     return Peer(AutoModelForCausalLM.from_pretrained("openai-community/gpt2", attn_implementation="eager"))

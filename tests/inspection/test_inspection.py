@@ -5,33 +5,32 @@ import sys
 
 import numpy as np
 import pytest
-import torch
-from support import character_tokenizer, random_module, tiny_model
+from support import random_module, tiny_model
 
-import glassgpt
 from glassgpt import Edit, GlassGPTError
 from glassgpt.inspection import plots
 from glassgpt.inspection.labels import labels
 
 PROMPT = "The cat sat on the mat."
+ODD = {"n_layers": 3, "head_dim": 5, "hidden_dim": 21, "head_bias": True, "scale_by_layer": True}
 
 
 @pytest.fixture(scope="module")
 def module():
-    return random_module(n_layers=3, head_dim=5, hidden_dim=21, head_bias=True, scale_by_layer=True)
+    return random_module(**ODD).requires_grad_(False)
 
 
 @pytest.fixture(scope="module", params=["cpu", "torch-cpu"])
-def lm(request, module):
-    return glassgpt.load(module, device=request.param, tokenizer=character_tokenizer())
+def lm(request):
+    return tiny_model(load={"device": request.param}, **ODD)
 
 
-@torch.no_grad()
 def test_gpt2_equals_transformers(gpt2):
+    import torch
     from transformers import GPT2LMHeadModel
 
     seen = gpt2.inspect("When Mary and John went to the store, John gave a drink 🥤 to the café's owner, who said")
-    peer = GPT2LMHeadModel.from_pretrained("openai-community/gpt2", attn_implementation="eager")
+    peer = GPT2LMHeadModel.from_pretrained("openai-community/gpt2", attn_implementation="eager").requires_grad_(False)
     before_norm = []  # transformers reports the last block's output only after the final norm
     peer.transformer.ln_f.register_forward_pre_hook(lambda _, inputs: before_norm.append(inputs[0]))
     theirs = peer(torch.tensor([seen.ids]), output_attentions=True, output_hidden_states=True)
@@ -63,8 +62,9 @@ def test_inspecting_in_the_middle_of_a_stream(lm):
     assert "".join(pieces) == lm.generate(PROMPT, 6, seed=1, ignore_eos=True).text
 
 
-@torch.no_grad()
 def test_embeddings_states_and_lens_equal_the_pytorch_models(lm, module, monkeypatch):
+    import torch
+
     monkeypatch.setattr("glassgpt.inspection.inspection.LENS_LOGITS", 7 * lm.config.vocab_size)
     seen = lm.inspect(PROMPT)
     assert seen.tokens == list(PROMPT)
@@ -86,8 +86,9 @@ def test_attention_is_causal_and_one_head_can_be_had_alone(lm):
     np.testing.assert_array_equal(seen.attention_of([(2, 1), (0, 0), (2, 1)]), seen.attention[[2, 0, 2], [1, 0, 1]])
 
 
-@torch.no_grad()
 def test_a_head_switched_off_equals_its_columns_zeroed(lm, module):
+    import torch
+
     cut = copy.deepcopy(module)
     cut.trf_blocks[1].attn.out_proj.weight[:, 5:] = 0
     seen = lm.inspect(PROMPT, off=[(1, 1)])

@@ -5,9 +5,9 @@ from itertools import count, islice, pairwise
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from plain_model import log_softmax, plain_logprobs
 from styles import STYLES, styled
 from support import character_tokenizer, random_module, tiny_model
 
@@ -23,27 +23,20 @@ from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 TEXT = "  It's a naïve  日本語 test,\n\nunbelievably 😀 long.<|endoftext|>Next one \n"
 
 
-def plain_rows(module, ids):
-    with torch.no_grad():
-        return module(torch.tensor([ids]))[0].double().log_softmax(-1).numpy()
-
-
 @pytest.fixture(scope="module")
 def bpe():
-    """A small random model with GPT-2's vocabulary, loaded and as a module."""
-    module = random_module(vocab_size=50257)
-    return glassgpt.load(module, tokenizer=read_tokenizer("gpt2")), module
+    """A small random model with GPT-2's vocabulary."""
+    return tiny_model(tokenizer=read_tokenizer("gpt2"))
 
 
 @cache
 def styled_model(style):
-    module = random_module(vocab_size=styled(style).size)
-    return glassgpt.load(module, tokenizer=styled(style)), module
+    return tiny_model(tokenizer=styled(style))
 
 
 @pytest.fixture(scope="module")
 def narrow():
-    return tiny_model(context_length=4), random_module(context_length=4)
+    return tiny_model(context_length=4)
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -51,7 +44,7 @@ def test_every_column_matches_the_plain_model(tiny, bos):
     text = "Hello there, world!"
     score, ids = tiny.score(text, bos=bos), tiny.encode(text)
     read = [tiny.tokenizer.start_id] * bos + ids
-    rows, targets, scored = plain_rows(random_module(), read[:-1]), read[1:], slice(not bos, None)
+    rows, targets, scored = plain_logprobs(tiny, read[:-1]), read[1:], slice(not bos, None)
     expected = rows[range(len(targets)), targets]
     assert score.ids == ids and score.text == text and score.tokens == list(text)
     assert score.logprobs[scored] == pytest.approx(expected, abs=1e-4)
@@ -63,10 +56,10 @@ def test_every_column_matches_the_plain_model(tiny, bos):
 
 
 def test_a_first_token_has_no_value(bpe):
-    score = bpe[0].score("Hello")
+    score = bpe.score("Hello")
     values = [*score.logprobs, *score.entropies, score.perplexity, score.bits_per_byte, score.words[0].surprisal]
     assert score.ids == [15496] and np.isnan([*values, score.words[0].surprisal_corrected]).all()
-    assert bpe[0].score("Hello", bos=True).logprobs[0] < 0
+    assert bpe.score("Hello", bos=True).logprobs[0] < 0
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -87,13 +80,15 @@ def test_an_empty_text_has_no_tokens(tiny, bos):
     ],
 )
 def test_the_window_rule(narrow, stride, starts):
-    (lm, module), ids = narrow, list(range(20, 31))
-    expected = [plain_rows(module, ids[start:i])[-1, ids[i]] for i, start in enumerate(starts, 1)]
+    lm, ids = narrow, list(range(20, 31))
+    expected = [plain_logprobs(lm, ids[start:i])[-1, ids[i]] for i, start in enumerate(starts, 1)]
     assert lm.score(ids, stride=stride).logprobs[1:] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3, 4])
 def test_a_uniform_models_perplexity_is_its_vocabulary_size(stride):
+    import torch
+
     module = random_module(context_length=4)
     torch.nn.init.zeros_(module.out_head.weight)
     score = glassgpt.load(module, tokenizer=character_tokenizer()).score(list(range(11)), stride=stride)
@@ -112,7 +107,7 @@ def test_windows_cover_each_target_once_however_the_ids_arrive(sizes, context, s
 
 
 def test_a_score_does_not_depend_on_what_follows(narrow):
-    lm, text = narrow[0], "a b c d e f g"
+    lm, text = narrow, "a b c d e f g"
     whole = [word.surprisal_corrected for word in lm.score(text, stride=4).words]
     for n in range(1, 7):
         found = [word.surprisal_corrected for word in lm.score(text[: 2 * n - 1], stride=4).words]
@@ -128,21 +123,21 @@ def test_a_batch_gives_what_each_text_gives_alone(tiny):
 
 
 def test_offsets_are_the_tokenizers(bpe):
-    lm = bpe[0]
+    lm = bpe
     assert list(map(tuple, lm.score(TEXT).offsets.tolist())) == lm.tokenizer.inner.encode(TEXT).offsets
 
 
 def test_words_are_what_white_space_separates(bpe):
     matches = re.finditer(r"\S+", TEXT.replace("<|endoftext|>", " " * 13))
-    assert [(w.text, w.start, w.end) for w in bpe[0].score(TEXT).words] == [(m[0], *m.span()) for m in matches]
+    assert [(w.text, w.start, w.end) for w in bpe.score(TEXT).words] == [(m[0], *m.span()) for m in matches]
 
 
 def test_word_surprisal_and_its_correction(bpe):
-    (lm, module), words = bpe, ["Unbelievably", " the", " naïve", "\n\nmarmoset", " slept."]
+    lm, words = bpe, ["Unbelievably", " the", " naïve", "\n\nmarmoset", " slept."]
     vocabulary = lm.tokenizer.inner.get_vocab()
     breaks = [i for token, i in vocabulary.items() if token[0] == "Ġ" or i == 50256]
     ids = [50256, *lm.encode("".join(words))]
-    rows = np.exp(plain_rows(module, ids))
+    rows = np.exp(plain_logprobs(lm, ids))
     at_break = rows[:, breaks].sum(1)
     at_break[ids.index(198) - 1] += rows[ids.index(198) - 1, 198]  # the new line that the text has
     ends = [0, *(len(lm.encode("".join(words[: i + 1]))) for i in range(len(words)))]
@@ -156,8 +151,7 @@ def test_word_surprisal_and_its_correction(bpe):
 
 
 def test_corrected_words_are_a_distribution_and_plain_ones_are_not():
-    module = random_module(vocab_size=2)
-    lm = glassgpt.load(module, tokenizer=Tokenizer.from_characters(["a", END_OF_TEXT]))
+    lm = tiny_model(tokenizer=Tokenizer.from_characters(["a", END_OF_TEXT]))
     words = [score.words[0] for score in lm.score_batch(["a" * length for length in range(1, 60)], bos=True)]
     assert sum(2**-word.surprisal_corrected for word in words) == pytest.approx(1, abs=1e-3)
     assert sum(2**-word.surprisal for word in words) != pytest.approx(1, abs=0.05)
@@ -167,7 +161,7 @@ def test_corrected_words_are_a_distribution_and_plain_ones_are_not():
 @pytest.mark.parametrize("style", ["gpt2", "pythia", "qwen", "sentencepiece"])
 def test_parts_add_up_to_the_whole(monkeypatch, style, bos):
     monkeypatch.setattr(scorer, "PART", 23)
-    lm, text = styled_model(style)[0], TEXT * 4 + "z7" * 100 + " end.\nOf it" * 50
+    lm, text = styled_model(style), TEXT * 4 + "z7" * 100 + " end.\nOf it" * 50
     whole, parts = lm.score(text, bos=bos), list(lm.score_each([text], bos, parts="words"))
     assert len(parts) > 3 and [part.last for part in parts] == [False] * (len(parts) - 1) + [True]
     assert np.concatenate([part.offsets for part in parts]).tolist() == whole.offsets.tolist()
@@ -181,7 +175,7 @@ def test_parts_add_up_to_the_whole(monkeypatch, style, bos):
 @pytest.mark.parametrize(("unit", "parts"), [("and on ", "words"), ("没有空格的句子。", "tokens"), ("没有", "tokens")])
 def test_an_endless_text_is_scored_as_it_comes(monkeypatch, unit, parts):
     monkeypatch.setattr(scorer, "PART", 100)
-    lm, sent = styled_model("qwen")[0], count()
+    lm, sent = styled_model("qwen"), count()
     found = lm.score_each([Text(unit * 100 for _ in sent)], parts=parts)
     assert all(len(part.text) < 250 for part in islice(found, 5)) and next(sent) < 20 + 8 * lm.backend.slots
     found.close()
@@ -189,7 +183,7 @@ def test_an_endless_text_is_scored_as_it_comes(monkeypatch, unit, parts):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_every_tokenizer_is_measured_on_the_input(style):
-    lm, text = styled_model(style)[0], "The owl slept.\nA  cafe\u0301,\n\n    then 123 日本<|endoftext|>More"
+    lm, text = styled_model(style), "The owl slept.\nA  cafe\u0301,\n\n    then 123 日本<|endoftext|>More"
     score = lm.score(text, bos=True)
     assert score.text == text and score.totals.bytes == len(text.encode())
     matches = re.finditer(r"\S+", text.replace(END_OF_TEXT, " " * 13))
@@ -203,17 +197,17 @@ def test_every_tokenizer_is_measured_on_the_input(style):
 
 @pytest.mark.parametrize("stride", [3, 7, 8])
 def test_the_beginning_token_opens_every_window(stride):
-    (lm, module), text = styled_model("llama3"), "x y z 1 2 3 q r s t u v"
+    lm, text = styled_model("llama3"), "x y z 1 2 3 q r s t u v"
     ids, step = lm.tokenizer.inner.encode(text).ids, min(stride, 7)
     starts = [max(0, -(-(i - 8) // step) * step) for i in range(1, len(ids))]
-    expected = [plain_rows(module, ids[:1] + ids[1 + s : i])[-1, ids[i]] for i, s in enumerate(starts, 1)]
+    expected = [plain_logprobs(lm, ids[:1] + ids[1 + s : i])[-1, ids[i]] for i, s in enumerate(starts, 1)]
     for bos in (False, True):
         assert lm.score(text, bos, stride, window=8).logprobs == pytest.approx(expected, abs=1e-4)
         for begun in (ids, "<s>" + text):  # never twice
             assert lm.score(begun, bos, stride, window=8).logprobs[1:] == pytest.approx(expected, abs=1e-4)
     long = lm.tokenizer.inner.encode(text * 5).ids
     (rating,) = lm.rate([(long, [5])])
-    assert rating.logprob == pytest.approx(plain_rows(module, long[:1] + long[-63:])[-1, 5], abs=1e-4)
+    assert rating.logprob == pytest.approx(plain_logprobs(lm, long[:1] + long[-63:])[-1, 5], abs=1e-4)
     assert rating.dropped == len(long) - 64
 
 
@@ -226,7 +220,7 @@ def test_the_default_window_is_capped_and_reported():
 @pytest.mark.parametrize("style", ["gpt2", "metaspace", "sentencepiece"])
 @pytest.mark.parametrize("repeats", [1, 30])
 def test_a_text_after_a_prompt_is_the_end_of_the_two_together(style, repeats):
-    lm, prompt, text = styled_model(style)[0], " ".join(["She opened the"] * repeats), " door; the owl slept."
+    lm, prompt, text = styled_model(style), " ".join(["She opened the"] * repeats), " door; the owl slept."
     whole = lm.score(prompt + text)
     for before in (prompt, lm.tokenizer.begin(lm.encode(prompt))):
         score = lm.score(text, prompt=before)
@@ -249,12 +243,15 @@ def test_a_continuation_that_merges_into_its_context_is_not_free(gpt2):
 
 @pytest.mark.parametrize("position", [1, 6, -2])
 def test_an_edit_stays_with_its_token_as_the_window_slides(narrow, position):
-    (lm, module), ids, change = narrow, list(range(20, 31)), torch.linspace(-2, 2, 32)
+    import torch
+
+    lm, module = narrow, random_module(context_length=4)
+    ids, change = list(range(20, 31)), torch.linspace(-2, 2, 32)
 
     def edited(start, stop):
         added = torch.outer(torch.arange(start, stop) == position % len(ids), change)
         with module.trf_blocks[1].register_forward_pre_hook(lambda _, given: (given[0] + added, *given[1:])):
-            return plain_rows(module, ids[start:stop])[-1, ids[stop]]
+            return module(torch.tensor([ids[start:stop]]))[0, -1].log_softmax(-1)[ids[stop]].item()
 
     expected = [edited(start, i) for i, start in enumerate([0, 0, 0, 0, 2, 2, 4, 4, 6, 6], 1)]
     edit = Edit("residual", 1, positions=position, add=change)
@@ -288,16 +285,16 @@ def test_negative_positions_count_from_the_end_of_the_prompt(tiny):
 
 def test_an_end_token_that_is_a_word_stays_in_the_words():
     inner = styled("gpt2").inner
-    lm = glassgpt.load(styled_model("gpt2")[1], tokenizer=Tokenizer(inner, inner.encode(" owl").ids))
+    lm = tiny_model(tokenizer=Tokenizer(inner, inner.encode(" owl").ids))
     assert [word.text for word in lm.score("The owl slept.", bos=True).words] == ["The", "owl", "slept."]
 
 
 def test_continuations(narrow):
-    lm, module = narrow
+    lm = narrow
     long, empty, cut = lm.rate([([1, 2], [3, 4, 5, 6, 7, 8]), ([], [9]), ([1, 2, 3, 4, 5, 6], [7, 8])])
     assert long.logprob == pytest.approx(lm.score([2, 3, 4, 5, 6, 7, 8]).totals.logprob, abs=1e-4)
-    assert empty.logprob == pytest.approx(plain_rows(module, [lm.tokenizer.start_id])[0, 9], abs=1e-4)
-    assert cut.logprob == pytest.approx(plain_rows(module, [4, 5, 6, 7])[[2, 3], [7, 8]].sum(), abs=1e-4)
+    assert empty.logprob == pytest.approx(plain_logprobs(lm, [lm.tokenizer.start_id])[0, 9], abs=1e-4)
+    assert cut.logprob == pytest.approx(plain_logprobs(lm, [4, 5, 6, 7])[[2, 3], [7, 8]].sum(), abs=1e-4)
     best = lm.generate([1, 2], 2, temperature=0, ignore_eos=True).ids
     wrong = [best[0], (best[1] + 1) % 50]
     assert [one.greedy for one in lm.rate([([1, 2], best), ([1, 2], wrong)])] == [True, False]
@@ -325,9 +322,10 @@ def test_bad_input(tiny, call, message):
 
 
 def test_gpt2_matches_transformers(gpt2):
+    import torch
     from transformers import GPT2LMHeadModel
 
     score, reference = gpt2.score(TEXT.replace("\n", ""), bos=True), GPT2LMHeadModel.from_pretrained("gpt2")
-    rows = plain_rows(lambda ids: reference(ids).logits, [50256, *score.ids])
+    rows = log_softmax(reference(torch.tensor([[50256, *score.ids]])).logits[0].detach().numpy())
     assert score.logprobs == pytest.approx(rows[range(len(score.ids)), score.ids], abs=1e-3)
     assert score.break_logprobs == pytest.approx(np.log(np.exp(rows[:, score.breaks.mask]).sum(1)), abs=1e-3)

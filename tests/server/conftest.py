@@ -6,15 +6,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from json import dumps
 
-import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
-from support import random_module, tiny_model
+from support import tiny_model
 from tokenizers import models, pre_tokenizers
 
 import glassgpt
-from glassgpt.server.serving import Server
-from glassgpt.server.settings import Settings
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 
 
@@ -42,6 +38,8 @@ class Live:
         return connection
 
     def metric(self, name, **labels):
+        from prometheus_client.parser import text_string_to_metric_families
+
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
@@ -65,6 +63,11 @@ class Live:
 
 @contextmanager
 def running(models, **settings):
+    import httpx
+
+    from glassgpt.server.serving import Server
+    from glassgpt.server.settings import Settings
+
     server = Server(models, Settings(port=0, **{"drain_seconds": 1, "stall_seconds": 600, **settings}))
     url = server.start()
     try:
@@ -137,12 +140,12 @@ def bytewise():
     """A tiny model with a token for each byte, so that most characters span several."""
     vocabulary = [*sorted(pre_tokenizers.ByteLevel.alphabet()), END_OF_TEXT]
     tokenizer = Tokenizer.from_bpe(models.BPE({piece: i for i, piece in enumerate(vocabulary)}, []))
-    return glassgpt.load(random_module(vocab_size=len(vocabulary)), tokenizer=tokenizer)
+    return tiny_model(tokenizer=tokenizer)
 
 
 @pytest.fixture(scope="session")
 def tuned(bytewise):
     """A tiny model with an instruction template."""
     template = {"instruction": "Q: {instruction}\nA:", "instruction_with_input": "Q: {instruction} {input}\nA:"}
-    lm = glassgpt.load(random_module(1, vocab_size=257, context_length=128), tokenizer=bytewise.tokenizer)
+    lm = tiny_model(1, context_length=128, tokenizer=bytewise.tokenizer)
     return glassgpt.Model(replace(lm.checkpoint, template=template), lm.backend)

@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pytest
 from pydantic import BaseModel, Field
-from support import random_module
+from support import tiny_model
 from transformers import PreTrainedTokenizerFast
 
 import glassgpt
@@ -31,7 +31,7 @@ def json_schema(schema):
 
 @pytest.fixture(scope="module")
 def live(serve, tuned, tiny):
-    lm = glassgpt.load(random_module(2, vocab_size=257, context_length=512), tokenizer=tuned.tokenizer)
+    lm = tiny_model(2, context_length=512, tokenizer=tuned.tokenizer)
     jinja = glassgpt.Model(replace(lm.checkpoint, chat_template=TEMPLATE), lm.backend)
     return serve({"tuned": tuned, "jinja": jinja, "tiny": tiny})
 

@@ -1,4 +1,4 @@
-"""/v1/completions through the real OpenAI client, against the Python API and the PyTorch model."""
+"""/v1/completions through the real OpenAI client, against the Python API and the plain forward pass."""
 
 import json
 import re
@@ -7,10 +7,10 @@ from dataclasses import fields
 
 import openai
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ALPHABET, random_module, tiny_model
+from plain_model import plain_logprobs
+from support import ALPHABET, tiny_model
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
@@ -136,12 +136,11 @@ def test_text_ends_before_a_stop_that_spans_tokens(create, stream):
 def test_logprobs_are_the_models_own_whatever_the_settings(create, tiny):
     choice = create("Hello", max_tokens=5, echo=True, logprobs=3, temperature=0.3, logit_bias={9: 3}, seed=0).choices[0]
     ids, logprobs = tiny.encode(choice.text), choice.logprobs
-    with torch.no_grad():
-        expected = random_module()(torch.tensor([ids]))[0].log_softmax(-1)
+    expected = plain_logprobs(tiny, ids)
     assert logprobs.tokens == list(choice.text) and logprobs.text_offset == list(range(10))
     assert logprobs.token_logprobs[0] is None and logprobs.top_logprobs[0] is None
     for i in range(1, 10):
-        wanted = {*expected[i - 1].topk(3).indices.tolist(), ids[i]}
+        wanted = {*expected[i - 1].argsort()[-3:].tolist(), ids[i]}
         top = {tiny.tokenizer.decode([token]): expected[i - 1, token].item() for token in wanted}
         assert logprobs.top_logprobs[i] == pytest.approx(top, abs=1e-4)
         assert logprobs.token_logprobs[i] == logprobs.top_logprobs[i][logprobs.tokens[i]]
@@ -184,7 +183,7 @@ def sentencepiece(serve):
     inner.normalizer, inner.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Metaspace()
     inner.decoder = decoders.Metaspace()
     inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return serve({"lm": glassgpt.load(random_module(vocab_size=len(pieces)), tokenizer=Tokenizer(inner))})
+    return serve({"lm": tiny_model(tokenizer=Tokenizer(inner))})
 
 
 @pytest.mark.parametrize(
@@ -306,10 +305,10 @@ def test_a_bad_call_is_a_400_that_names_the_cause(create, body, words):
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
 def test_a_modern_block_is_served(start, device):
     modern = {"norm": "rms", "positions": "rotary", "gated": True, "n_kv_heads": 1, "qk_norm": True}
-    live = start({"modern": tiny_model(load={"device": device, "context": 32}, **modern)})
-    ids, module = [0, 1], random_module(**modern)
+    lm = tiny_model(load={"device": device, "context": 32}, **modern)
+    live, ids = start({"modern": lm}), [0, 1]
     for _ in range(8):
-        ids.append(int(module(torch.tensor([ids]))[0, -1].argmax()))
+        ids.append(int(plain_logprobs(lm, ids)[-1].argmax()))
     (choice,) = live.complete(prompt="ab", max_tokens=8, temperature=0, echo=True, ignore_eos=True).json()["choices"]
     assert choice["text"] == "".join(ALPHABET[i] for i in ids)
     assert "context length is 32 tokens" in live.complete(prompt="a" * 30, max_tokens=3).text

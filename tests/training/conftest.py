@@ -3,11 +3,8 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 import glassgpt
-from glassgpt.training.loop import Loop
-from glassgpt.training.trainer import Trainer
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "to", "café"]
 SMALL = {"tokenizer": "char", "layers": 1, "heads": 2, "width": 16, "context": 16, "batch_size": 4, "steps": 6}
@@ -15,6 +12,8 @@ SMALL = {"tokenizer": "char", "layers": 1, "heads": 2, "width": 16, "context": 1
 
 @pytest.fixture(autouse=True)
 def one_thread():
+    import torch
+
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -24,6 +23,8 @@ def one_thread():
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch, request):
     """Drawing and sampling take longer than a tiny run does."""
+    from glassgpt.training.loop import Loop
+
     if "plots" not in request.fixturenames:
         monkeypatch.setattr(Loop, "show", lambda _: None)
 
@@ -55,6 +56,8 @@ def train(text, tmp_path):
 @pytest.fixture
 def trained_on(monkeypatch):
     """The ids of every row that has been drawn for a step."""
+    from glassgpt.training.trainer import Trainer
+
     rows, prepare = [], Trainer.prepare
 
     def recording(self, data, step):

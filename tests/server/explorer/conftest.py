@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import glassgpt
 
 PATIENCE = 180_000  # milliseconds
-expect.set_options(timeout=PATIENCE)
 
 SPELLINGS = str.maketrans({" ": "·", "\n": "↵", "\xa0": "\\u{a0}"})
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -86,6 +84,9 @@ def find_browser():
 
 @pytest.fixture(scope="module")
 def browser(find_browser, tiny):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=PATIENCE)
     tiny.warm_up()  # any compiling is done before a page waits for it
     executable = find_browser("chromium", "chromium-browser")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable, args=QUIET) as browser:

@@ -8,9 +8,8 @@ from base64 import b64decode
 
 import numpy as np
 import pytest
-from support import ALPHABET, random_module, tiny_model
+from support import ALPHABET, tiny_model
 
-import glassgpt
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.server.explorer.routes import FILES
 from glassgpt.tokenizer import Tokenizer
@@ -32,8 +31,8 @@ def models(tiny):
             gated=True,
             parallel_residual=True,
         ),
-        "reversed": glassgpt.load(random_module(), tokenizer=Tokenizer.from_characters(ALPHABET[::-1])),
-        "ids": glassgpt.load(random_module()),
+        "reversed": tiny_model(tokenizer=Tokenizer.from_characters(ALPHABET[::-1])),
+        "ids": tiny_model(tokenizer=None),
     }
 
 
