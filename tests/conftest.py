@@ -9,6 +9,7 @@ from support import tiny_model
 
 import glassgpt
 import glassgpt.cli
+from glassgpt import linux
 
 pytest_plugins = ["skipping"]
 
@@ -50,3 +51,16 @@ def cli(capsys, monkeypatch):
         return Outcome(glassgpt.cli.run([str(argument) for argument in arguments]), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def linux_files(tmp_path, monkeypatch):
+    """linux_files({name: text}) makes those the only files in /proc and /sys."""
+    monkeypatch.setattr(linux, "ROOT", tmp_path)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write

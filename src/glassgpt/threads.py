@@ -8,46 +8,39 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
-SYS = Path("/sys")
+import psutil
+
+from glassgpt import linux
+
+CPU = "sys/devices/system/cpu/cpu"
 
 
 def default_threads() -> int:
     if sys.platform == "linux":
-        return min(_linux_cores(os.sched_getaffinity(0)), _quota())
+        return min([_linux_cores(os.sched_getaffinity(0)), *_quotas()])
     if sys.platform == "darwin":
         with suppress(OSError, ValueError):
-            return int(
-                subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout
-            )
-    import psutil
-
+            command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+            return int(subprocess.run(command, capture_output=True).stdout)
     cores = psutil.cpu_count(logical=False) or 1
-    return (os.cpu_count() or cores) - cores or cores  # where only some cores have two threads, those are the fast ones
+    second_threads = (os.cpu_count() or cores) - cores
+    if 0 < second_threads < cores:  # only some cores have two threads, and those are the fast ones
+        return second_threads
+    return cores
 
 
 def _linux_cores(cpus: set[int]) -> int:
-    fast = cpus - _numbers(_read("devices/cpu_atom/cpus")) or cpus  # Intel lists its efficiency cores
-    capacity = {cpu: int(_read(f"devices/system/cpu/cpu{cpu}/cpu_capacity") or 1024) for cpu in fast}  # Arm rates them
+    fast = cpus - _numbers(linux.read("sys/devices/cpu_atom/cpus")) or cpus  # Intel lists its efficiency cores
+    capacity = {cpu: int(linux.read(f"{CPU}{cpu}/cpu_capacity") or 1024) for cpu in fast}  # Arm rates them
     fast = {cpu for cpu in fast if 2 * capacity[cpu] > max(capacity.values())}
-    return len({_read(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
+    return len({linux.read(f"{CPU}{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
 
 
-def _quota() -> int:
-    """A container's share of CPU time, in cores."""
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(ValueError):
-            quota, period = (int(word) for file in files for word in _read(f"fs/cgroup/{file}").split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return sys.maxsize
-
-
-def _read(name: str) -> str:
-    with suppress(OSError):
-        return (SYS / name).read_text().strip()
-    return ""
+def _quotas() -> list[int]:
+    """The shares of CPU time, in cores, that a container, a service or a cluster job is held to."""
+    limits = linux.limits("cpu", v1=["cpu.cfs_quota_us", "cpu.cfs_period_us"], v2=["cpu.max"])
+    return [math.ceil(quota / period) for quota, period in limits]
 
 
 def _numbers(text: str) -> set[int]:
