@@ -41,6 +41,8 @@ MODEL_FILES = (
     "config.json",
 )
 SCRATCH = ".glassgpt-{}.tmp"
+# On Windows a private folder passes its access list on to its files, which keep it when they are moved out.
+SCRATCH_MODE = 0o777 if sys.platform == "win32" else 0o700
 
 
 def check_replaceable(path: PathLike, inputs: Iterable[PathLike] = (), *, weights: bool = False) -> None:
@@ -162,7 +164,7 @@ def scratch(parent: Path) -> Iterator[Path]:
         while True:  # another process may take the lock for litter just as it is made
             with _owning(folder := parent / SCRATCH.format(uuid.uuid4().hex[:8])) as owned:
                 if owned:
-                    folder.mkdir(mode=0o700)
+                    folder.mkdir(SCRATCH_MODE)
                     yield folder
                     return
 

@@ -112,16 +112,18 @@ def test_text_cannot_control_the_terminal():
     assert terminal.visible("a\x1b[2J\x9b\r\tb\n") == "a\\x1b[2J\\x9b\\r\tb\n"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize("how", ["ctrl-c", "head"])
 def test_stopping_leaves_no_traceback(tiny_folder, how):
+    if how == "ctrl-c" and sys.platform == "win32":
+        pytest.skip("POSIX signals")
     command = [sys.executable, "-m", "glassgpt", "generate", "a", "-m", tiny_folder, "--ignore-eos"]
     command += ["--max-tokens", "999999999"]
 
     def hear_ctrl_c():  # a shell's background jobs start with it ignored
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_ctrl_c) as process:
+    prepare = hear_ctrl_c if how == "ctrl-c" else None
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=prepare) as process:
         assert process.stdout.read(10)
         if how == "ctrl-c":
             process.send_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
 """Running a command line, and turning whatever ends it into one line and an exit status."""
 
+import errno
 import gc
 import io
 import os
@@ -24,18 +25,38 @@ COMMANDS = ["predict", "generate", "chat", "classify", "score", "eval", "serve",
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects and little garbage
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    prepare_output()
     received = interrupt_on("SIGTERM", "SIGHUP", "SIGBREAK")
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:  # such as a pipe to `head`; Python would complain again as it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not is_broken_pipe(error):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would complain as it flushes at exit
         status = 141
     gc.freeze()  # spares a last collection, which after importing torch has 200,000 objects to visit
     sys.exit(128 + received[0] if received else status)
+
+
+def prepare_output() -> None:
+    """Write the same bytes to a file or pipe on every system, and have a console show colours."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+            if not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
+    if sys.platform == "win32":
+        import colorama
+
+        colorama.just_fix_windows_console()
+
+
+def is_broken_pipe(error: Exception) -> bool:
+    """Whether the reader of the output has gone, as `head` does. Windows calls that an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError):
+        return error.errno in (errno.EPIPE, errno.EINVAL) and error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 class Terminated(KeyboardInterrupt):
@@ -65,12 +86,12 @@ def run(arguments: Sequence[str]) -> int:
             return app(list(arguments) or ["--help"], prog_name="glassgpt", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:
-        raise
     except typer.TyperException as error:
         note(f"error: {error.format_message()} (see --help)")
         return 2
     except (GlassGPTError, OSError) as error:
+        if is_broken_pipe(error):
+            raise
         note(f"error: {spell(str(error))}")
     except MemoryError:
         note("error: out of memory; try a smaller model or batch, or --precision int8")

@@ -142,7 +142,7 @@ def open_out(out: Path | None, format: str, inputs: Iterable[PathLike]) -> Itera
     folders = [path.resolve() for path in map(Path, inputs) if path.is_dir() and not model_files(path)]
     check_replaceable(out, [*inputs, out] if any(map(out.resolve().is_relative_to, folders)) else inputs)
     encoding = "utf-8-sig" if format == "csv" else "utf-8"  # Excel reads UTF-8 only after a byte-order mark
-    with atomic(out) as temporary, temporary.open("w", encoding=encoding, errors="replace") as stream:
+    with atomic(out) as temporary, temporary.open("w", encoding=encoding, errors="replace", newline="\n") as stream:
         yield stream
 
 

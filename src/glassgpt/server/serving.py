@@ -1,7 +1,6 @@
 """The app on a socket: starting, in the foreground or the background, and draining."""
 
 import asyncio
-import os
 import signal
 import socket
 import threading
@@ -30,7 +29,7 @@ def listen(settings: Settings) -> socket.socket:
     try:
         return socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        cause = str(error.strerror).partition(" (while attempting")[0]  # os.strerror lacks Windows' socket errors
         raise GlassGPTError(
             f"cannot listen on {settings.host} port {settings.port} ({cause}); choose another `host` or `port`"
         ) from None
