@@ -1,18 +1,25 @@
-"""A pytest plugin that skips what needs a package that is not installed, so that tests import as they please."""
+"""A pytest plugin that skips what this system cannot run. Tests may import any package, and are skipped without it."""
 
 import re
 from contextlib import contextmanager
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
 from glassgpt import GlassGPTError
 
-ALL_PACKAGES = "--all-packages"
+TINY_TABLE = 10**7  # numbers in a token table; those of published models are larger
 
 
 def pytest_addoption(parser):
-    parser.addoption(ALL_PACKAGES, action="store_true", help="fail a test whose package is missing, not skip it")
+    parser.addoption("--all-packages", action="store_true", help="fail a test whose package is missing, not skip it")
+    parser.addoption("--tiny-only", action="store_true", help="skip a test when it runs a published model")
+
+
+def pytest_configure(config):
+    if config.getoption("--tiny-only"):
+        config.addinivalue_line("usefixtures", "tiny_only")
 
 
 def wanted_package(error):
@@ -32,7 +39,7 @@ def skipping_if_missing(config):
         yield
     except Exception as error:
         package = wanted_package(error)
-        if package and find_spec(package) is None and not config.getoption(ALL_PACKAGES):
+        if package and find_spec(package) is None and not config.getoption("--all-packages"):
             pytest.skip(f"needs {package}")
         raise
 
@@ -57,3 +64,19 @@ def pytest_runtest_setup(item):
 def pytest_runtest_call(item):
     with skipping_if_missing(item.config):
         return (yield)
+
+
+@pytest.fixture(scope="session")
+def tiny_only():
+    from glassgpt.cpu.engine import Engine
+
+    describe = Engine.describe  # the first step of every pass
+
+    def describe_if_tiny(engine, *arguments):
+        config = engine.workspace.config
+        if config.vocab_size * config.emb_dim > TINY_TABLE:
+            pytest.skip("runs a published model")
+        return describe(engine, *arguments)
+
+    with mock.patch.object(Engine, "describe", describe_if_tiny):
+        yield
