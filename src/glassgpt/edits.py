@@ -98,6 +98,11 @@ def list_edits(edits: Any) -> list[Edit]:
     return listed
 
 
+def as_plain(value: Any) -> Any:
+    """An array, a tensor or a table's column as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def switch_off(heads: Any, config: ModelConfig) -> list[Edit]:
     """The edits that zero the output of some heads."""
     return [Edit("heads", layer, head=head, set=0) for layer, head in check_heads(heads, config)]
@@ -105,7 +110,7 @@ def switch_off(heads: Any, config: ModelConfig) -> list[Edit]:
 
 def check_heads(heads: Any, config: ModelConfig) -> list[LayerHead]:
     try:
-        pairs = [(layer, head) for layer, head in heads]
+        pairs = [(layer, head) for layer, head in as_plain(heads)]
     except (TypeError, ValueError):
         raise GlassGPTError("name heads as a list of (layer, head) pairs, such as [(0, 1), (5, 1)]") from None
     layers, count = config.n_layers, config.n_heads
@@ -173,7 +178,7 @@ def _indices(positions: Any, length: int, total: int, dropped: int) -> range | I
         stop = total if positions.stop is None else place(positions.stop, total)
         indices = range(start, stop, 1 if positions.step is None else check_int("a slice's step", positions.step, 1))
     else:
-        listed = positions.tolist() if hasattr(positions, "tolist") else positions
+        listed = as_plain(positions)
         if isinstance(listed, Integral):
             listed = [listed]
         if not isinstance(listed, list | tuple | range):

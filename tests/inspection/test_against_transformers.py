@@ -157,3 +157,13 @@ def test_gpt2_sweeps(gpt2_pair, site, cells):
     effects = lm.patch(MARY, JOHN, answer=" Mary", minus=" John", site=site, layers=[8, 10]).effects
     expected = patched(peer, lm.encode(MARY), lm.encode(JOHN), *lm.encode(" Mary John"), site, cells)
     close([effects[[8, 10].index(layer), column] for layer, column in cells], list(expected))
+
+
+@torch.no_grad()
+def test_gpt2s_lens(gpt2, gpt2_peer):
+    seen, model = gpt2.inspect(MARY), gpt2_peer.model
+    states = gpt2_peer.read(seen.ids, [("residual", layer) for layer in range(13)]).values()
+    theirs = model.lm_head(model.transformer.ln_f(torch.stack([state[-1] for state in states]))).softmax(-1).topk(5)
+    ours = seen.lens_of(seen.hidden_states[:, -1])
+    close(ours.probabilities, theirs.values, atol=0.001)
+    assert ours.ids[:, 0].tolist() == theirs.indices[:, 0].tolist()

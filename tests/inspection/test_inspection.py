@@ -25,26 +25,6 @@ def lm(request):
     return tiny_model(load={"device": request.param}, **ODD)
 
 
-def test_gpt2_equals_transformers(gpt2):
-    import torch
-    from transformers import GPT2LMHeadModel
-
-    seen = gpt2.inspect("When Mary and John went to the store, John gave a drink 🥤 to the café's owner, who said")
-    peer = GPT2LMHeadModel.from_pretrained("openai-community/gpt2", attn_implementation="eager").requires_grad_(False)
-    before_norm = []  # transformers reports the last block's output only after the final norm
-    peer.transformer.ln_f.register_forward_pre_hook(lambda _, inputs: before_norm.append(inputs[0]))
-    theirs = peer(torch.tensor([seen.ids]), output_attentions=True, output_hidden_states=True)
-    states = torch.cat([*theirs.hidden_states[:-1], *before_norm])
-
-    np.testing.assert_allclose(seen.attention, torch.cat(theirs.attentions), atol=1e-3, rtol=0)
-    error = np.linalg.norm(seen.hidden_states - states.numpy(), axis=-1)
-    assert (error / states.norm(dim=-1).numpy()).max() < 1e-3
-    lens = peer.lm_head(peer.transformer.ln_f(states[:, -1])).softmax(-1).topk(5)
-    ours = seen.lens_of(seen.hidden_states[:, -1])
-    np.testing.assert_allclose(ours.probabilities, lens.values, atol=1e-3)
-    assert ours.ids[:, 0].tolist() == lens.indices[:, 0].tolist()
-
-
 def test_inspecting_changes_no_logits(lm):
     before = lm.logits(PROMPT)
     text = lm.generate(PROMPT, 8, temperature=0).text
@@ -58,7 +38,7 @@ def test_inspecting_in_the_middle_of_a_stream(lm):
     pieces = []
     for piece in lm.stream(PROMPT, 6, seed=1, ignore_eos=True):
         pieces.append(piece)
-        lm.inspect(PROMPT, off=[(1, 1)])
+        assert lm.inspect(PROMPT, off=[(1, 1)]).logits.any()  # nothing runs until an array is read
     assert "".join(pieces) == lm.generate(PROMPT, 6, seed=1, ignore_eos=True).text
 
 
@@ -118,6 +98,14 @@ def test_attention_read_in_chunks(lm, monkeypatch):
     whole = lm.inspect(PROMPT).attention
     monkeypatch.setattr(lm.backend, "step_tokens", 5)
     np.testing.assert_allclose(lm.inspect(PROMPT).attention, whole, atol=1e-5)
+
+
+def test_an_array_larger_than_the_memory_is_refused_before_it_is_filled(tiny, monkeypatch):
+    monkeypatch.setattr("glassgpt.inspection.tracer.memory_limit", lambda: 60_000)
+    seen = tiny.inspect("a" * 64)
+    with pytest.raises(GlassGPTError, match="fewer layers or heads"):
+        seen.attention.any()
+    assert seen.attention_of([(0, 0), (1, 1)]).nbytes == 2 * 64 * 64 * 4
 
 
 def test_results_are_read_only(tiny):
@@ -249,7 +237,8 @@ def test_int8_states_what_its_parts_fall_short_by():
 
 
 def test_hidden_states_may_be_any_tensor(tiny):
-    torch = pytest.importorskip("torch")
+    import torch
+
     seen, hidden = tiny.inspect("a"), np.arange(64, dtype=np.float32).reshape(2, 32)
     for tensor in torch.tensor(hidden, requires_grad=True), torch.tensor(hidden, dtype=torch.bfloat16):
         np.testing.assert_array_equal(seen.read_out(tensor), seen.read_out(hidden))

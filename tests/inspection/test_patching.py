@@ -39,8 +39,13 @@ def test_a_run_starts_at_its_layer_and_its_position(monkeypatch):
 
     monkeypatch.setattr(lm.backend, "forward", counted)
     lm.patch("a" * 17 + "bcd", "a" * 17 + "ecd", "a")
-    # Both prompts whole; at layer 0 only the changed token differs; at layer 1, it and the two after it.
-    assert work == [2 * 20 * 2, 3 * 2, 3 + 2 + 1]
+    # The target; the source's end; at layer 0 only the changed token differs; at layer 1, it and the two after it.
+    assert work == [20 * 2, 3 * 2, 3 * 2, 3 + 2 + 1]
+
+
+def test_equal_prompts_have_no_effects(tiny):
+    sweep = tiny.patch("a cat", "a cat", "a")
+    np.testing.assert_allclose([sweep.source, *sweep.effects.flat], tiny.logits("a cat")[-1, 0], atol=1e-5)
 
 
 def test_many_pairs_give_their_mean(tiny):
@@ -51,6 +56,14 @@ def test_many_pairs_give_their_mean(tiny):
     assert (mean.target, mean.answer) == (pytest.approx((sweeps[0].target + sweeps[1].target) / 2), None)
     ids = np.array([tiny.encode("a dog"), tiny.encode("a cat")])
     assert tiny.patch(ids, ids[::-1], 0).effects.shape == tiny.patch(ids[0], ids[1], 0).effects.shape == (2, 5)
+
+
+def test_answers_and_layers_may_be_tensors_or_single_numbers_of_numpys(tiny):
+    import torch
+
+    sources, targets = ["a dog", "a rug"], ["a cat", "a mat"]
+    found = tiny.patch(sources, targets, torch.tensor([3, 4]), np.array(5), layers=torch.tensor([1]))
+    np.testing.assert_array_equal(found.effects, tiny.patch(sources, targets, [3, 4], 5, layers=[1]).effects)
 
 
 @pytest.mark.parametrize(

@@ -8,20 +8,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassgpt import display
 from glassgpt.checkpoint import Checkpoint
 from glassgpt.config import in_block
+from glassgpt.decoding.sampling import Doubles
 from glassgpt.edits import layers_of
 from glassgpt.inspection.drawing import plots
 from glassgpt.inspection.labels import logit_of
-from glassgpt.inspection.tracer import Passage, Recording, Tracer, read_only
+from glassgpt.inspection.tracer import EditedPrompt, Recording, Tracer, read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +60,7 @@ class Attribution:
         return np.column_stack([self.heads, self.feed_forward]), [*map(str, range(self.heads.shape[1])), "ff"], title
 
 
-def attribute(tracer: Tracer, passage: Passage, position: int, contrast: list[tuple[int, int]]) -> Attribution:
+def attribute(tracer: Tracer, prompt: EditedPrompt, position: int, contrast: list[tuple[int, int]]) -> Attribution:
     config, checkpoint = tracer.config, tracer.checkpoint
 
     def record(*sites: str) -> list[Recording]:
@@ -71,7 +69,7 @@ def attribute(tracer: Tracer, passage: Passage, position: int, contrast: list[tu
     unedited = record("residual", "attention_output")
     edited = record("residual", "attention_output", "heads", "feed_forward_output")
     before, after = ([hook for made in recordings for hook in made.hooks] for recordings in (unedited, edited))
-    tracer.read([(passage.ids[: position + 1], [*before, *passage.edits, *after])])
+    tracer.read([(prompt.ids[: position + 1], [*before, *prompt.edits, *after])])
     plain_stream, plain_attention, stream, attention, heads, feed_forward = (
         made.array[:, 0].astype(np.float64) for made in (*unedited, *edited)
     )
@@ -102,10 +100,8 @@ def _direction(checkpoint: Checkpoint, last: Doubles, contrast: list[tuple[int, 
     """The vector and the constant that make the logit `last @ vector + constant`."""
     config = checkpoint.config
     norm, [head] = config.final_norm.name, config.head.parts
-    table, head_bias = (
-        checkpoint.tensors[config.head_weight],
-        checkpoint.array_or_zeros(f"{head}.bias", config.output_size),
-    )
+    table = checkpoint.tensors[config.head_weight]
+    head_bias = checkpoint.array_or_zeros(f"{head}.bias", config.output_size)
     row, constant = np.zeros(config.emb_dim), 0.0
     for output, sign in contrast:
         row += sign * table.rows(output, output + 1).read()[0].astype(np.float64)

@@ -13,11 +13,12 @@ import numpy as np
 from glassgpt import display
 from glassgpt.backend import Floats, Hook, Ids, site_shapes
 from glassgpt.config import POSITION_TABLE, TOKEN_TABLE
-from glassgpt.decoding.sampling import likeliest, log_softmax
+from glassgpt.decoding.sampling import likeliest
 from glassgpt.edits import LayerHead, check_heads, layers_of, list_edits, switch_off
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.inspection.attribution import Attribution, attribute
 from glassgpt.inspection.drawing import plots
+from glassgpt.inspection.labels import lens_rows
 from glassgpt.inspection.tracer import AttentionRecording, Place, Recording, Tracer, check_position, read_only
 
 if TYPE_CHECKING:
@@ -36,6 +37,13 @@ class Lens:
     probabilities: Floats  # [L + 1, T, top]
 
 
+def top_probabilities(logits: Floats, count: int) -> tuple[list[int], Floats]:
+    """The likeliest ids of a row, and their probabilities. In float64 this would take longer than the head itself."""
+    ids = likeliest(logits, count)
+    odds = np.exp(logits - logits[ids[0]])
+    return ids, odds[ids] / odds.sum()
+
+
 class Inspection:
     """A prompt, and what the model makes of it. Each array is computed when it is first read, and is read-only."""
 
@@ -45,8 +53,8 @@ class Inspection:
         self.config, self.tokenizer = tracer.config, tracer.tokenizer
         self.off = check_heads(off, self.config)
         self._tracer = tracer
-        self._passage = tracer.passage(prompt, bos, [*list_edits(edits), *switch_off(self.off, self.config)])
-        self.ids, self.dropped = list(self._passage.ids), self._passage.dropped
+        self._prompt = tracer.edited(prompt, bos, [*list_edits(edits), *switch_off(self.off, self.config)])
+        self.ids, self.dropped = list(self._prompt.ids), self._prompt.dropped
         self.tokens = [self.tokenizer.token_text(token) for token in self.ids]
         self._kept: dict[str, Floats] = {}  # a site's activations at every layer
 
@@ -55,11 +63,10 @@ class Inspection:
 
     def _repr_html_(self) -> str:
         tokens, guesses, probabilities = self._guesses(12)
-        layers = ["embeddings", *(f"layer {layer}" for layer in range(self.config.n_layers))]
         caption = "The likeliest next token after each layer, in a stronger colour where it is likelier."
         if len(tokens) < len(self.tokens):
             caption += f" These are the last {len(tokens)} of {len(self.tokens):,} tokens."
-        return display.heat_map(probabilities, layers, tokens, caption, cells=guesses, reach=1)
+        return display.heat_map(probabilities, lens_rows(len(guesses)), tokens, caption, cells=guesses, reach=1)
 
     @cached_property
     def token_embeddings(self) -> Floats:
@@ -86,7 +93,8 @@ class Inspection:
         """[layers, T, width] or [layers, T, heads, head_dim], without the axis of each index that is given."""
         place = Place(site, layer, head, position)
         layers, tokens = place.check(self.config, len(self.ids))
-        if site not in self._kept and self._fits(sites := list(site_shapes(self.config))):
+        sites = list(site_shapes(self.config))
+        if site not in self._kept and self._fits(sites):
             self._read(keep=sites)
         if site in self._kept:
             array = self._kept[site][layers.start : layers.stop, tokens.start : tokens.stop]
@@ -116,7 +124,7 @@ class Inspection:
     def attribution(self, answer: str | int, minus: str | int | None = None, position: int = -1) -> Attribution:
         """Split the logit of `answer` after `position`, less that of `minus`, into parts that add up to it."""
         position = check_position(position, len(self.ids))
-        return attribute(self._tracer, self._passage, position, self._tracer.contrast(answer, minus))
+        return attribute(self._tracer, self._prompt, position, self._tracer.contrast(answer, minus))
 
     @cached_property
     def lens(self) -> Lens:
@@ -129,8 +137,7 @@ class Inspection:
         ids, probabilities = np.empty((len(rows), top), np.int64), np.empty((len(rows), top), np.float32)
         for start in range(0, len(rows), step):
             for i, logits in enumerate(self.read_out(rows[start : start + step]), start):
-                ids[i] = likeliest(logits, top)
-                probabilities[i] = np.exp(log_softmax(logits)[ids[i]])
+                ids[i], probabilities[i] = top_probabilities(logits, top)
         shape = (*np.shape(hidden)[:-1], top)
         return Lens(read_only(ids.reshape(shape)), read_only(probabilities.reshape(shape)))
 
@@ -166,11 +173,10 @@ class Inspection:
     def _read(self, hooks: Sequence[Hook] = (), keep: Sequence[str] = ()) -> None:
         """Run the prompt with `hooks`, and record on the way whichever sites in `keep` are still missing."""
         config, tokens = self.config, range(len(self.ids))
-        made = {
-            site: Recording(config, site, layers_of(site, config), tokens) for site in keep if site not in self._kept
-        }
+        missing = [site for site in keep if site not in self._kept]
+        made = {site: Recording(config, site, layers_of(site, config), tokens) for site in missing}
         keeping = [hook for recording in made.values() for hook in recording.hooks]
-        self._tracer.read([(self._passage.ids, [*self._passage.edits, *hooks, *keeping])])
+        self._tracer.read([(self._prompt.ids, [*self._prompt.edits, *hooks, *keeping])])
         self._kept |= {site: read_only(recording.array) for site, recording in made.items()}
 
     def _rows(self, hidden: Any) -> Floats:

@@ -10,6 +10,10 @@ def labels(tokens: Sequence[str], longest: int = 13) -> list[str]:
     return [text if len(text) <= longest else text[: longest - 1] + "…" for text in spelled]
 
 
+def lens_rows(count: int) -> list[str]:
+    return ["embeddings", *(f"layer {layer}" for layer in range(count - 1))]
+
+
 def logit_of(answer: str | None, minus: str | None) -> str:
     if answer is None:
         return "the answers' mean"

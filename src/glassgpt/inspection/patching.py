@@ -5,21 +5,23 @@ recorded residual stream and cached keys and values, and the runs of one layer s
 """
 
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from glassgpt import display
 from glassgpt.backend import Floats, Hook, Segment
-from glassgpt.edits import check_site, layers_of, list_edits
+from glassgpt.decoding.sampling import Doubles
+from glassgpt.decoding.slots import shared_length
+from glassgpt.edits import as_plain, check_site, layers_of, list_edits
 from glassgpt.errors import GlassGPTError, check_int
-from glassgpt.inspection.attribution import Doubles
 from glassgpt.inspection.drawing import plots
 from glassgpt.inspection.labels import logit_of
-from glassgpt.inspection.tracer import Passage, Recording, Tracer, check_finite, is_batch, read_only
+from glassgpt.inspection.tracer import EditedPrompt, Recording, Tracer, check_finite, read_only
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,8 +62,8 @@ class Sweep:
 
 
 class Pair(NamedTuple):
-    source: Passage
-    target: Passage
+    source: EditedPrompt
+    target: EditedPrompt
     contrast: list[tuple[int, int]]
 
 
@@ -110,6 +112,7 @@ class Sweeper:
         self.config, self.scheduler, self.backend = tracer.config, tracer.scheduler, tracer.scheduler.backend
         self.pair, self.site, self.layers = pair, site, layers
         self.ids = pair.target.ids
+        self._held: dict[int, int] = {}  # how many of the plain target's positions each other slot has
 
     def run(self, slots: list[int]) -> tuple[Doubles, float, float]:
         """The effects, and the numbers of the source and of the plain target."""
@@ -117,15 +120,13 @@ class Sweeper:
         theirs, ours = (Recording(self.config, self.site, self.layers, tokens) for _ in range(2))
         first_layers = [min(layer, self.config.n_layers - 1) for layer in self.layers]
         inputs = Recording(self.config, "residual", first_layers, tokens)  # before the edits, which each run repeats
-        of_target, of_source = self._measure(
-            [
-                Segment(slots[0], 0, target.ids, 1, [*inputs.hooks, *target.edits, *ours.hooks]),
-                Segment(slots[1], 0, source.ids, 1, [*source.edits, *theirs.hooks]),
-            ]
-        )
-        # [layers, T] or [layers, T, heads]. Where the prompts agree, as they do up to their first difference, a patch
-        # changes nothing.
-        differs = (theirs.array != ours.array).any(axis=-1)
+        [of_target] = self._measure([Segment(slots[0], 0, target.ids, 1, [*inputs.hooks, *target.edits, *ours.hooks])])
+        # Up to the prompts' first difference there is nothing to read again, and nothing to patch.
+        alike = shared_length(source.ids[:-1], target.ids)
+        theirs.array[:, :alike] = ours.array[:, :alike]
+        rest = Segment(slots[1], alike, source.ids[alike:], 1, [*source.edits, *theirs.hooks])
+        [of_source] = self._branch(slots[0], [rest])
+        differs = (theirs.array != ours.array).any(axis=-1)  # [layers, T] or [layers, T, heads]
         effects = np.full((len(self.layers), differs.shape[-1]), of_target)
         for i, (layer, first_layer) in enumerate(zip(self.layers, first_layers, strict=True)):
             resume = Hook("residual", first_layer, partial(_set, inputs.array[i], slice(None)))
@@ -135,8 +136,7 @@ class Sweeper:
                     Segment(slot, run.start, self.ids[run.start :], 1, [*hooks, run.patch])
                     for slot, run in zip(slots[1:], batch, strict=False)
                 ]
-                self.scheduler.between_steps(partial(self._copy_prefixes, slots[0], segments))
-                effects[i, [run.column for run in batch]] = self._measure(segments, first_layer)
+                effects[i, [run.column for run in batch]] = self._branch(slots[0], segments, first_layer)
         return effects, of_source, of_target
 
     def _runs(self, layer: int, values: Floats, differs: np.ndarray) -> Iterator[Run]:
@@ -160,23 +160,22 @@ class Sweeper:
         if batch:
             yield batch
 
-    def _copy_prefixes(self, plain: int, segments: list[Segment]) -> None:
-        for segment in segments:
-            if segment.start:
-                self.backend.copy(plain, segment.slot, segment.start)
+    def _branch(self, plain: int, segments: list[Segment], first_layer: int = 0) -> list[float]:
+        """Measure segments that go on from the plain target's first positions."""
+        for slot, start, *_ in segments:
+            if self._held.get(slot, 0) < start:
+                self.scheduler.between_steps(partial(self.backend.copy, plain, slot, start))
+            self._held[slot] = start
+        return self._measure(segments, first_layer)
 
     def _measure(self, segments: list[Segment], first_layer: int = 0) -> list[float]:
-        """Read segments to their ends, and return the answer's logit less the other's for each."""
+        """The answer's logit less the other's, at the end of each segment. Only a lone one may exceed a step."""
         outputs, signs = zip(*self.pair.contrast, strict=True)
         step = self.backend.step_tokens
-        if sum(len(segment.tokens) for segment in segments) > step:
-            if len(segments) > 1:
-                return [self._measure([segment], first_layer)[0] for segment in segments]
-            [last] = segments
-            while len(last.tokens) > step:
-                self._forward([last._replace(tokens=last.tokens[:step], rows=0)], first_layer)
-                last = last._replace(start=last.start + step, tokens=last.tokens[step:])
-            segments = [last]
+        while len(segments[0].tokens) > step:
+            [long] = segments
+            self._forward([long._replace(tokens=long.tokens[:step], rows=0)], first_layer)
+            segments = [long._replace(start=long.start + step, tokens=long.tokens[step:])]
         logits = check_finite(self._forward(segments, first_layer)[:, outputs])
         return (logits.astype(np.float64) @ signs).tolist()
 
@@ -197,32 +196,39 @@ def _set_token(values: Floats, position: int, start: int, activations: Floats) -
 def _check_layers(layers: Any, site: str, tracer: Tracer) -> list[int]:
     if layers is None:
         return list(range(tracer.config.n_layers))
-    last = layers_of(site, tracer.config)[-1]
-    if not (
-        checked := [
-            check_int("a layer", one, 0, last) for one in (layers if isinstance(layers, Iterable) else [layers])
-        ]
-    ):
+    layers = as_plain(layers)
+    listed = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not listed:
         raise GlassGPTError("`layers` is empty; leave it out to sweep them all")
-    return checked
+    return [check_int("a layer", layer, 0, layers_of(site, tracer.config)[-1]) for layer in listed]
+
+
+def _prompts(given: Any) -> Sequence[Any]:
+    """One string, one list of ids or one conversation becomes a list of one."""
+    given = as_plain(given)
+    is_many = isinstance(given, list | tuple) and not (given and isinstance(given[0], Integral | Mapping))
+    return given if is_many else [given]
+
+
+def _for_each(count: int, given: Any) -> Sequence[Any]:
+    given = as_plain(given)
+    return given if isinstance(given, list | tuple) else [given] * count
 
 
 def _check_pairs(
     tracer: Tracer, source: Any, target: Any, answer: Any, minus: Any, bos: bool, edits: Any
 ) -> list[Pair]:
-    sources, targets = (list(prompts) if is_batch(prompts) else [prompts] for prompts in (source, target))
+    sources, targets = _prompts(source), _prompts(target)
     if not targets:
         raise GlassGPTError("`target` holds no prompts")
     count, edits = len(targets), list_edits(edits)
-    answers, others = (
-        list(value) if isinstance(value, list | tuple | np.ndarray) else [value] * count for value in (answer, minus)
-    )
+    answers, others = _for_each(count, answer), _for_each(count, minus)
     for name, values in {"source": sources, "answer": answers, "minus": others}.items():
         if len(values) != count:
             raise GlassGPTError(f"`{name}` has {len(values):,} entries and `target` {count:,}; give one for each pair")
     pairs = []
     for i, (theirs, ours, *wanted) in enumerate(zip(sources, targets, answers, others, strict=True)):
-        pair = Pair(tracer.passage(theirs, bos, edits), tracer.passage(ours, bos, edits), tracer.contrast(*wanted))
+        pair = Pair(tracer.edited(theirs, bos, edits), tracer.edited(ours, bos, edits), tracer.contrast(*wanted))
         where = f" of pair {i}" if count > 1 else ""
         if cut := pair.source.dropped or pair.target.dropped:
             raise GlassGPTError(f"a prompt{where} is {cut:,} tokens longer than the context; shorten it")

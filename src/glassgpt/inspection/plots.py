@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from glassgpt.backend import Floats
-from glassgpt.inspection.labels import labels
+from glassgpt.inspection.labels import labels, lens_rows
 
 COLOURS = "Blues"
 MOST_LABELS = 48  # with more tokens than this, an axis shows positions
@@ -54,7 +54,7 @@ def lens(tokens: Sequence[str], guesses: Sequence[Sequence[str]], probabilities:
             colour = "white" if probabilities[y, x] > 0.6 else "black"
             axes.text(x, y, guess, ha="center", va="center", color=colour, **PLAIN)
     axes.set_xticks(range(len(tokens)), labels(tokens), **PLAIN)
-    axes.set_yticks(range(len(guesses)), ["embeddings", *(f"layer {i}" for i in range(len(guesses) - 1))], fontsize=8)
+    axes.set_yticks(range(len(guesses)), lens_rows(len(guesses)), fontsize=8)
     axes.set(title="The likeliest next token, layer by layer", xlabel="after this token")
     figure.colorbar(image, format=PercentFormatter(1))
     return figure
@@ -81,7 +81,7 @@ def signed_map(values: np.ndarray, layers: Sequence[int], columns: Sequence[str]
     reach = float(np.abs(values).max()) or 1
     figure.colorbar(axes.imshow(values, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto"), label="logits")
     if len(columns) <= MOST_LABELS:
-        axes.set_xticks(range(len(columns)), labels(columns), rotation=90 * (axis == "position"), **PLAIN)
+        axes.set_xticks(range(len(columns)), labels(columns), rotation=90 if axis == "position" else 0, **PLAIN)
     axes.set_yticks(range(len(layers)), [str(layer) for layer in layers], **PLAIN)
     axes.set(xlabel=axis, ylabel="layer")
     axes.set_title(title, **PLAIN).set_fontsize(10)

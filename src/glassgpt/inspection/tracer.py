@@ -1,9 +1,9 @@
 """Running a model with hooks that record what it computes."""
 
+import math
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,10 @@ from glassgpt.decoding.sampling import READ_ONLY
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.edits import Edits, LayerHead, check_place, layers_of, list_edits
 from glassgpt.errors import GlassGPTError, check_int, warn
+from glassgpt.memory import memory_limit
 
-Window = Callable[[Any, bool], tuple[list[int], int]]  # `Model.window`
 
-
-class Passage(NamedTuple):
+class EditedPrompt(NamedTuple):
     """A prompt as the model reads it."""
 
     ids: list[int]
@@ -34,8 +33,17 @@ class Recording:
     def __init__(
         self, config: ModelConfig, site: str, layers: Sequence[int], tokens: range, head: int | None = None
     ) -> None:
-        self.array = np.empty((len(layers), len(tokens), *site_shapes(config)[site][head is not None :]), np.float32)
+        shape = site_shapes(config)[site]
+        self.array = _allocate(len(layers), len(tokens), *(shape if head is None else shape[1:]))
         self.hooks = [Hook(site, layer, partial(_copy, tokens, head, self.array[i])) for i, layer in enumerate(layers)]
+
+
+def _allocate(*shape: int) -> Floats:
+    """The system would grant an array that is too large, and then kill the process as it is filled."""
+    if (size := 4 * math.prod(shape)) > memory_limit():
+        sizes = f"{size / 1e9:,.1f} GB, and there are {memory_limit() / 1e9:,.1f}"
+        raise GlassGPTError(f"the result would take {sizes}; ask for fewer layers or heads, or shorten the prompt")
+    return np.zeros(shape, np.float32)
 
 
 def _copy(tokens: range, head: int | None, out: Floats, start: int, activations: Floats) -> None:
@@ -73,7 +81,7 @@ class AttentionRecording:
     """An array [len(heads), T, T] that its hooks fill with attention weights."""
 
     def __init__(self, heads: Sequence[LayerHead], length: int) -> None:
-        self.array = np.zeros((len(heads), length, length), np.float32)
+        self.array = _allocate(len(heads), length, length)
         by_layer: dict[int, dict[int, int]] = {}
         for place, (layer, head) in enumerate(heads):
             by_layer.setdefault(layer, {})[place] = head
@@ -88,14 +96,15 @@ def _copy_weights(heads: dict[int, int], out: Floats, start: int, weights: Float
 class Tracer:
     """Reads prompts as ordinary requests: in chunks, between other callers' steps, and erasing nobody's prefix."""
 
-    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, window: Window) -> None:
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, window: Callable[..., Any]) -> None:
+        """`window` is `Model.window`."""
         checkpoint.require_stock("looking inside")
         self.checkpoint, self.scheduler, self._window = checkpoint, scheduler, window
         self.config, self.tokenizer = checkpoint.config, checkpoint.tokenizer
 
-    def passage(self, prompt: Any, bos: bool = False, edits: Any = None) -> Passage:
+    def edited(self, prompt: Any, bos: bool = False, edits: Any = None) -> EditedPrompt:
         ids, dropped = self._window(prompt, bos)
-        return Passage(ids, dropped, Edits.check(edits, self.config, len(ids), dropped=dropped).hooks(dropped))
+        return EditedPrompt(ids, dropped, Edits.check(edits, self.config, len(ids), dropped=dropped).hooks(dropped))
 
     def read(self, jobs: Iterable[tuple[list[int], Sequence[Hook]]]) -> None:
         """Read sequences, each with its hooks, in shared batches."""
@@ -115,14 +124,12 @@ class Tracer:
         position: int | None = None,
     ) -> list[Floats]:
         """The activations at one place for each of many prompts, without keeping anything else."""
-        if isinstance(prompts, str):
-            raise GlassGPTError("`activations` takes a list of prompts; for one, use inspect(prompt).activation")
         place, edits = Place(site, layer, head, position), list_edits(edits)
-        passages = [self.passage(prompt, bos, edits) for prompt in prompts]
-        if cut := [i for i, passage in enumerate(passages) if passage.dropped]:
+        edited = [self.edited(prompt, bos, edits) for prompt in prompts]
+        if cut := [i for i, prompt in enumerate(edited) if prompt.dropped]:
             warn(f"prompts longer than the context lost their first tokens: those at {reprlib.repr(cut)}")
-        recordings = [place.recording(self.config, len(one.ids)) for one in passages]
-        self.read((one.ids, [*one.edits, *made.hooks]) for one, made in zip(passages, recordings, strict=True))
+        recordings = [place.recording(self.config, len(one.ids)) for one in edited]
+        self.read((one.ids, [*one.edits, *made.hooks]) for one, made in zip(edited, recordings, strict=True))
         return [place.squeeze(read_only(made.array)) for made in recordings]
 
     def read_out(self, hidden: Floats) -> Floats:
@@ -143,7 +150,8 @@ class Tracer:
 
     def contrast(self, answer: Any, minus: Any) -> list[tuple[int, int]]:
         """The logits that make up `answer` less `minus`, each with its sign."""
-        return [(self._output("answer", answer), 1), *([] if minus is None else [(self._output("minus", minus), -1)])]
+        plus = self._output("answer", answer), 1
+        return [plus] if minus is None else [plus, (self._output("minus", minus), -1)]
 
     def describe(self, contrast: list[tuple[int, int]]) -> tuple[str, str | None]:
         answer, *minus = (self.name(output) for output, _ in contrast)
@@ -161,12 +169,6 @@ class Tracer:
             pieces = reprlib.repr([self.tokenizer.token_text(token) for token in ids])
             raise GlassGPTError(f"`{argument}` must be one token, and {reprlib.repr(value)} is {len(ids):,}: {pieces}")
         return check_int(f"the id of {argument}", ids[0], 0, self.config.output_size - 1)
-
-
-def is_batch(prompts: Any) -> bool:
-    """Whether this is several prompts, and not one string, one list of ids or one conversation."""
-    listed = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    return isinstance(listed, list | tuple) and not (listed and isinstance(listed[0], Integral | Mapping))
 
 
 def check_position(position: Any, length: int) -> int:
