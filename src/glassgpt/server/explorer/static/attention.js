@@ -99,7 +99,8 @@ export class Attention {
       const span = text.children[i];
       const total = weights.slice(start, start + tokens.length).reduce((sum, weight) => sum + weight, 0);
       styled(span, { share: shade(total) });
-      span.className = start > row ? "later" : row < start + tokens.length ? "current" : "";
+      span.classList.toggle("later", start > row);
+      span.classList.toggle("current", start <= row && row < start + tokens.length);
     });
     const strongest = [...weights.keys()].toSorted((a, b) => weights[b] - weights[a]).slice(0, LISTED);
     const items = strongest.map((i) => {

@@ -25,12 +25,8 @@ export function fillIn(control, value) {
 /** A line at the top of the page. It stays in view by itself, so the page never has to scroll to it. */
 export class Message {
   constructor(className, action) {
-    this.root = element(
-      "div",
-      className,
-      element("span"),
-      button("", () => this.act(), action),
-    );
+    const act = button("", () => this.act(), action);
+    this.root = element("div", className, element("span"), act);
     this.root.role = "alert";
   }
 

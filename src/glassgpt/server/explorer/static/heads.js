@@ -79,21 +79,16 @@ export class Heads {
     this.card.classList.toggle("adds", Boolean(question));
     this.card.classList.toggle("coloured", Boolean(answer));
     this.card.classList.toggle("outdated", Boolean(this.need()));
-    let words = [
-      `Layers down, heads across.${this.partial ? " In a long prompt, a head loads when you click it." : ""}`,
-    ];
-    if (error) words = [element("span", "refusal", error.message)];
-    if (answer) {
-      const share = element("b", "", signed(answer.heads[layer][head]));
-      words = [
-        `Head ${layer}.${head} adds `,
-        share,
-        " to ",
-        ...measured(answer),
-        `, which is ${signed(answer.total)}.`,
-      ];
-    }
-    this.find(".readout").replaceChildren(...words);
+    this.find(".readout").replaceChildren(...this.readout(answer, error));
+  }
+
+  readout(answer, error) {
+    if (error) return [element("span", "refusal", error.message)];
+    const hint = this.partial ? " In a long prompt, a head loads when you click it." : "";
+    if (!answer) return [`Layers down, heads across.${hint}`];
+    const { layer, head } = this.chosen;
+    const share = element("b", "", signed(answer.heads[layer][head]));
+    return [`Head ${layer}.${head} adds `, share, " to ", ...measured(answer), `, which is ${signed(answer.total)}.`];
   }
 
   showOff(off) {

@@ -78,7 +78,7 @@ function follow(served) {
   models = served;
   const names = models.length > 1 ? tags(models.map((model) => model.name)) : [];
   panels = models.map(
-    (model, index) => new Panel(model, index, names[index], { onOutdated: connect, onWriting: drawContinue }),
+    (model, index) => new Panel(model, index, names[index], { onModelChange: connect, onWriting: drawContinue }),
   );
   examples = models[0].examples.filter((text) => models.every((model) => model.examples.includes(text)));
   find("#panels").replaceChildren(...panels.map((panel) => panel.root));

@@ -8,7 +8,7 @@ import { Patching } from "./patching.js";
 import { showPipeline } from "./pipeline.js";
 import { showBars, showLens } from "./prediction.js";
 import { append, asked, replace } from "./prompt.js";
-import { get, isOutdated } from "./server.js";
+import { get, isModelChange } from "./server.js";
 import { change, changeOwn, ownOf, same, state } from "./state.js";
 import { showTokens } from "./tokens.js";
 
@@ -24,8 +24,8 @@ export class Panel {
   closed = false;
 
   /** `tag` tells this model from the others, if there are any. */
-  constructor(model, index, tag, { onOutdated, onWriting }) {
-    Object.assign(this, { model, index, tag, onOutdated });
+  constructor(model, index, tag, { onModelChange, onWriting }) {
+    Object.assign(this, { model, index, tag, onModelChange });
     this.root = document.querySelector("#panel").content.firstElementChild.cloneNode(true);
     this.find = (selector) => this.root.querySelector(selector);
     this.continuation = new Continuation(this.find(".continuation"), append, onWriting);
@@ -80,16 +80,19 @@ export class Panel {
     this.draw();
     if (this.running) return;
     this.running = this.root.ariaBusy = true;
-    let error = null;
-    for (let need = this.need(); need && !this.closed;) {
-      error = await this.meet(need);
-      const next = this.need();
-      need = error && same(next?.body, need.body) ? null : next;
-      if (!next) error = null;
-    }
+    const error = await this.catchUp();
     this.report(error, () => this.update());
-    this.root.classList.toggle("stale", Boolean(error));
+    this.root.classList.toggle("failed", Boolean(error));
     this.running = this.root.ariaBusy = false;
+  }
+
+  /** Returns the error of a request that failed and is still needed, if there is one. */
+  async catchUp() {
+    for (let need = this.need(); need && !this.closed; need = this.need()) {
+      const error = await this.meet(need);
+      if (error && same(this.need()?.body, need.body)) return error;
+    }
+    return null;
   }
 
   /** What can be drawn without the server. */
@@ -137,7 +140,7 @@ export class Panel {
       const answer = await get(route, body);
       if (!this.closed) show(answer);
     } catch (error) {
-      if (isOutdated(error)) await this.onOutdated();
+      if (isModelChange(error)) await this.onModelChange();
       if (!refuse || error.status !== 400) return error;
       refuse(error);
     }
@@ -174,19 +177,16 @@ export class Panel {
 
   showNext(next, settings) {
     this.shown.settings = settings;
-    showBars(
-      this.find(".next"),
-      next,
-      this.ifCurrent((token) => append([token])),
-    );
+    showBars(this.find(".next"), next, this.ifCurrent(append));
   }
 
   async write() {
     this.error.hide();
-    const error = await this.continuation
-      .write(this.basis, sampling(), state.chat && this.model.chat)
-      .catch((reason) => reason);
-    if (error && isOutdated(error)) await this.onOutdated();
-    if (error) this.report(error, () => this.update().then(() => this.write()));
+    try {
+      await this.continuation.write(this.basis, sampling(), state.chat && this.model.chat);
+    } catch (error) {
+      if (isModelChange(error)) await this.onModelChange();
+      this.report(error, () => this.update().then(() => this.write()));
+    }
   }
 }

@@ -55,8 +55,8 @@ export class Patching {
     box.onpointermove = box.onpointerdown = (event) => this.choose(cellAt(event, this.layers, this.columns));
     Object.assign(this, { cells, chosen: null });
     this.find(".map").replaceChildren(root);
-    const ends = [` is ${signed(answer.target)} for the first prompt and ${signed(answer.source)} for the second.`];
-    this.find(".ends").replaceChildren("Unpatched, ", ...measured(answer), ...ends);
+    const ends = ` is ${signed(answer.target)} for the first prompt and ${signed(answer.source)} for the second.`;
+    this.find(".ends").replaceChildren("Unpatched, ", ...measured(answer), ends);
   }
 
   choose(chosen) {
@@ -69,12 +69,7 @@ export class Patching {
     const token = answer.tokens?.[column];
     const where = token ? [`token ${number(answer.start + column)} (`, label(token.source), ")"] : [`head ${column}`];
     const change = element("b", "", signed(changes[layer][column]));
-    this.find(".readout").replaceChildren(
-      `Layer ${layer}, `,
-      ...where,
-      " of the second prompt moves it by ",
-      change,
-      ".",
-    );
+    const words = [`Layer ${layer}, `, ...where, " of the second prompt moves it by ", change, "."];
+    this.find(".readout").replaceChildren(...words);
   }
 }

@@ -15,7 +15,7 @@ export function showBars(card, { top, others }, onPick) {
     fill(bar, label(token), token);
     styled(bar, { raw: token.raw });
     bar.title = `Append ${spell(token)} (id ${token.id}). Before sampling: ${percent(token.raw)}`;
-    bar.onclick = () => onPick(token);
+    bar.onclick = () => onPick([token]);
   });
   fill(card.querySelector(".others"), counted(others.count, "other"), others);
   card.classList.toggle("compared", "unchanged" in others);

@@ -17,7 +17,7 @@ export function peek(route) {
 }
 
 /** Whether a request failed because the server no longer has the model that the page shows. */
-export const isOutdated = (error) => ["model_changed", "model_not_found"].includes(error.code);
+export const isModelChange = (error) => ["model_changed", "model_not_found"].includes(error.code);
 
 /** Yield each batch of server-sent events. */
 export async function* events(route, body, signal) {

@@ -99,7 +99,8 @@ function fragment() {
     Object.entries(fields)
       .filter(([name, field]) => !same(values[name], field.initial))
       .map(([name, field]) => [name + suffix, (field.write ?? String)(values[name])]);
-  const own = Object.entries(state.own).flatMap(([index, values]) => entries(OWN, values, +index ? +index + 1 : ""));
+  const suffixOf = (index) => (index === "0" ? "" : Number(index) + 1);
+  const own = Object.entries(state.own).flatMap(([index, values]) => entries(OWN, values, suffixOf(index)));
   return `#${new URLSearchParams([...entries(SHARED, state, ""), ...own])}`;
 }
 

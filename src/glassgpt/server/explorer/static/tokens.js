@@ -62,10 +62,8 @@ export function showTokens(card, { tokens, dropped, differences }, unworded, onR
   if (unworded) note("This model has no chat template, so it reads the plain text.");
   if (differences) {
     const why = element("span", "", "Typed, this text gives other tokens than the marked ones, and so other numbers.");
-    note(
-      why,
-      button("retokenise", () => onRetokenise(differences), "Re-tokenise"),
-    );
+    const cure = button("retokenise", () => onRetokenise(differences), "Re-tokenise");
+    note(why, cure);
   }
   card.querySelector(".about").textContent = `${counted(tokens.length, "token")}, each with its id.`;
   const box = card.querySelector(".chips");
