@@ -68,7 +68,7 @@ def running(models, **settings):
     from glassgpt.server.serving import Server
     from glassgpt.server.settings import Settings
 
-    server = Server(models, Settings(port=0, **{"drain_seconds": 1, "stall_seconds": 600, **settings}))
+    server = Server(models, Settings(**{"port": 0, "drain_seconds": 1, "stall_seconds": 600, **settings}))
     url = server.start()
     try:
         with httpx.Client(base_url=url, timeout=300, trust_env=False, verify=False) as http:  # no certificates to load

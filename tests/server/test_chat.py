@@ -133,7 +133,15 @@ def test_json_mode_writes_an_object(client, tuned):
 
 def test_a_reply_can_be_sent_back_as_it_came(client):
     reply = chat(client, ASK, max_tokens=4).choices[0].message
-    assert chat(client, [*ASK, reply.model_dump(), *ASK], max_tokens=4).usage.prompt_tokens > 20
+    plain = chat(client, [*ASK, {"role": "assistant", "content": reply.content}, *ASK], max_tokens=4)
+    labelled = [*ASK, reply.model_dump() | {"parsed": {"a": 1}}, ASK[0] | {"name": "me", "images": []}]
+    assert chat(client, labelled, max_tokens=4).choices == plain.choices
+
+
+def test_a_broken_template_leaves_a_model_listed_and_good_for_plain_text(start, tiny):
+    live = start({"broken": glassgpt.Model(replace(tiny.checkpoint, chat_template="{% for"), tiny_model().backend)})
+    assert [model.chat for model in live.openai().models.list()] == [False]
+    assert live.complete(prompt="a").status_code == 200
 
 
 def test_without_a_limit_it_writes_to_the_end_of_the_context(client):
@@ -166,7 +174,10 @@ def test_the_clients_stream_helper_gets_the_plain_answer(client, tuned):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "list of text parts"),
         ({"messages": [{"role": "user", "content": "a" * 200}]}, "maximum context length"),
         ({"top_logprobs": 2}, "needs logprobs"),
+        ({"max_tokens": 3, "max_completion_tokens": 4}, "differ"),
         ({"messages": [{"role": "user"}]}, "needs content"),
+        ({"messages": [{"role": "user", "content": "What is this?", "images": ["AAAA"]}]}, "images"),
+        ({"messages": [*ASK, {"role": "assistant", "text": "So."}, *ASK]}, "only its role and content"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}, *ASK]}, "does not call tools"),
         ({"tools": [{"type": "function"}]}, "does not call tools"),
         ({"tool_choice": "required"}, "does not call tools"),

@@ -56,8 +56,9 @@ def test_every_route_but_the_page_and_health_needs_the_key(locked):
     routes = [(method, re.sub("{.*}", "x", path)) for path, methods in paths.items() for method in methods]
     routes += [("GET", "/openapi.json"), ("GET", "/none"), ("GET", "/health/x")]
     answered = {path for method, path in routes if locked.http.request(method, path).status_code != 401}
-    assert len(routes) > 10 and {"/health"} <= answered <= {"/health", "/", "/static/x", "/favicon.ico"}
+    assert len(routes) > 10 and {"/health"} <= answered <= {"/health", "/", "/static/x"}
     assert locked.http.request("GET", "/health", json={}).status_code == 401
+    assert locked.http.get("/health", headers={"Content-Length": "0"}).status_code == 200  # as some probes send it
 
 
 def test_the_key_must_match(locked):
@@ -139,7 +140,10 @@ def test_prompts_are_not_logged(live, caplog, capfd):
         ({"host": ""}, "not a host name"),
         ({"host": "localhost:8000"}, "not a host name"),
         ({"allow_hosts": ["https://gpt.example"]}, "not a host name"),
+        ({"allow_hosts": "myhost"}, "list of names"),
+        ({"host": None}, "not a host name"),
         ({"api_key": ""}, "API key"),
+        ({"api_key": 1234}, "API key"),
         ({"port": 65536}, "port"),
         ({"max_queue": 0}, "max_queue"),
     ],

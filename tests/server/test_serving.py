@@ -58,6 +58,14 @@ def test_a_background_server_shares_its_model_and_frees_its_port(tiny, capsys):
     server.stop()
     listen(Settings(port=httpx.URL(url).port)).close()
     assert capsys.readouterr().out == ""
+    with pytest.raises(GlassGPTError, match="started before"):
+        server.start()
+
+
+def test_models_must_be_loaded_and_named(tiny):
+    for models in ({}, tiny, [tiny], {"gpt2": "gpt2"}, {1: tiny}):
+        with pytest.raises(GlassGPTError, match="loaded model"):
+            Server(models, Settings())
 
 
 def test_a_busy_port_names_the_arguments(tiny):

@@ -6,11 +6,10 @@ from typer import Option
 
 import glassgpt
 from glassgpt.cli import options, terminal
-from glassgpt.errors import require
-from glassgpt.server.settings import Settings
+from glassgpt.server.settings import Settings, require_server
 
 _MODEL = "A hub id, a short name, a folder or a .pth or .pt file. Repeat it to serve several.  [default: gpt2]"
-_KEY = "Clients must send this key. Needed with any --host but loopback."
+_KEY = "The key that clients must send. It is required if other machines can reach --host."
 
 
 def command(
@@ -18,7 +17,7 @@ def command(
     *,
     serving: Annotated[dict[str, Any], options.FlagsOf(Settings)],
     api_key: Annotated[str | None, Option(envvar="GLASSGPT_API_KEY", help=_KEY)] = None,
-    allow_host: Annotated[list[str] | None, Option(help="A name that clients call this server by. Repeatable.")] = None,
+    allow_host: Annotated[list[str] | None, Option(help="Also answer to this host name. May be repeated.")] = None,
     loading: options.Loading,
     json: options.Json = False,
 ) -> None:
@@ -27,8 +26,7 @@ def command(
     Example: glassgpt serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
     """
     settings = Settings(api_key=api_key, allow_hosts=allow_host or (), **serving)
-    for module in ("fastapi", "uvicorn", "prometheus_client"):
-        require(module, "serve", "glassgpt serve")
+    require_server("glassgpt serve")
     from glassgpt.server.serving import Server, listen
 
     names = list(dict.fromkeys(model or [options.DEFAULT_MODEL]))

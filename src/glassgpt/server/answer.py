@@ -17,7 +17,7 @@ from glassgpt.server.bodies import MAX_SEQUENCES, GenerationBody
 from glassgpt.server.errors import ApiError
 from glassgpt.server.exchange import response_share
 from glassgpt.server.job import Update
-from glassgpt.server.responses import EventStream, Json, encode
+from glassgpt.server.responses import EventStream, Json, Object, encode
 from glassgpt.server.threads import in_thread
 from glassgpt.server.worker import Worker
 
@@ -26,8 +26,6 @@ MAX_LOGPROBS = 1_000_000  # in one response
 LONGEST_TOKEN = 128  # characters; a text with more for each token of the context is refused without being tokenised
 # About how many bytes each takes, from its request's start until its JSON has been sent.
 SEQUENCE_BYTES, TOKEN_BYTES, SCORED_TOKEN_BYTES, LOGPROB_BYTES = 3000, 80, 250, 200
-
-Object = dict[str, Any]
 
 
 class Fitted(NamedTuple):
@@ -92,7 +90,8 @@ class Answer(ABC):
         """An update's share of its stream's log-probabilities. With echo, the first update has the prompt's."""
         stream = self.streams[update.choice]
         scored = len(stream.prompt_ids) - 1 if self.echo else 0
-        return stream.logprobs[update.new.start and scored + update.new.start : scored + update.new.stop]
+        start = 0 if update.is_first else scored + update.new.start
+        return stream.logprobs[start : scored + update.new.stop]
 
     def label(self, token: int) -> str:
         """A token's text or, where it is part of a character, its bytes. Replacement characters would collide."""
@@ -133,8 +132,10 @@ class Answer(ABC):
         """The most tokens that the request can come to, and the most memory."""
         n = self.body.n
         read, written = n * sum(len(one.ids) for one in fitted), n * sum(one.sampling.max_tokens for one in fitted)
-        scored = 0 if self.alternatives is None else self.echo * read + written
-        logprobs = scored * ((self.alternatives or 0) + 1)
+        scored = logprobs = 0
+        if self.alternatives is not None:
+            scored = read + written if self.echo else written
+            logprobs = scored * (self.alternatives + 1)
         if read + written > MAX_TOKENS:
             message = f"a request may read and write {MAX_TOKENS:,} tokens; lower max_tokens, or send several requests"
             raise ApiError(400, message, "max_tokens")

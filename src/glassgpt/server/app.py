@@ -21,22 +21,10 @@ from glassgpt.server.models import Workers
 from glassgpt.server.settings import Settings
 from glassgpt.server.worker import Worker
 
-ROUTERS = [
-    completions.router,
-    chat.router,
-    tokens.router,
-    status.router,
-    explorer.router,
-]
-
 
 def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
     """An app for models by the names that clients call them. The first is the default."""
-    if not models:
-        raise GlassGPTError("there is no model to serve")
-    for name, model in models.items():
-        if model.config.labels:
-            raise GlassGPTError(f"{name} is a classifier, and the server runs models that write text; use classify")
+    check_models(models)
     metrics, traffic = Metrics(), Traffic()
     metrics.reserved.set_function(lambda: traffic.responses.size - traffic.responses.free)
     workers = Workers({name: Worker(name, model, settings.max_queue, metrics) for name, model in models.items()})
@@ -60,9 +48,20 @@ def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
     app.add_middleware(Guards, settings, traffic, metrics)
     for kind in (ApiError, GlassGPTError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, refuse)
-    for router in ROUTERS:
-        app.include_router(router)
+    for module in (completions, chat, tokens, status, explorer):
+        app.include_router(module.router)
     return app
+
+
+def check_models(models: Mapping[str, Model]) -> None:
+    example = '{"gpt2": glassgpt.load("gpt2")}'
+    if not (isinstance(models, Mapping) and models):
+        raise GlassGPTError(f"`models` must be a dict of names and loaded models, such as {example}")
+    for name, model in models.items():
+        if not (isinstance(name, str) and isinstance(model, Model)):
+            raise GlassGPTError(f"the entry {name!r} of `models` must be a string and a loaded model, as in {example}")
+        if model.config.labels:
+            raise GlassGPTError(f"{name} is a classifier, and the server runs models that write text; use classify")
 
 
 async def refuse(request: Request, error: Exception) -> Response:

@@ -1,5 +1,6 @@
 """What clients send. Types are checked here, and the ranges of sampling settings by `Sampling`."""
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
@@ -40,7 +41,7 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**63)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 _BATCH = Field(fail_fast=True, max_length=MAX_SEQUENCES)
-Prompts = Annotated[
+AnyPrompts = Annotated[
     str | TokenIds | Annotated[list[str], _BATCH] | Annotated[list[TokenIds], _BATCH],
     expecting(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES:,} of either"),
 ]
@@ -155,7 +156,7 @@ class GenerationBody(SamplingFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Prompts = ""
+    prompt: AnyPrompts = ""
     echo: bool = False
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
     best_of: int | None = None
@@ -173,7 +174,7 @@ class TextPart(Body):
 
 
 class Message(Body):
-    model_config = ConfigDict(extra="ignore")  # clients send a reply back with fields of their own
+    model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
@@ -181,11 +182,19 @@ class Message(Body):
     ] = None
     tool_calls: NoTools = None
     function_call: Annotated[None, _NO_TOOLS] = None
+    # A label, and a hint about caching.
+    name: str = ""
+    cache_control: Unread = None
 
     @model_validator(mode="after")
     def check_content(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise PydanticCustomError("form", "needs content")
+        is_reply = self.role == "assistant" and self.content  # clients send one back with fields of their own
+        unused = [name for name, value in (self.model_extra or {}).items() if value]
+        if unused and not is_reply:
+            context = {"name": reprlib.repr(unused[0])}
+            raise PydanticCustomError("form", "has {name}; only its role and content can be used", context)
         return self
 
     @property

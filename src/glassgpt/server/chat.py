@@ -5,11 +5,12 @@ import sys
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from glassgpt.server.answer import Answer, Object
+from glassgpt.server.answer import Answer
 from glassgpt.server.bodies import ChatBody
 from glassgpt.server.errors import ApiError
 from glassgpt.server.job import Update
 from glassgpt.server.models import Served
+from glassgpt.server.responses import Object
 
 router = APIRouter()
 
@@ -25,12 +26,12 @@ async def chat(body: ChatBody, workers: Served) -> Response:
         raise ApiError(400, message, "model", "no_template")
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    turns = [message.role for message in body.messages if message.role in ("user", "assistant")]
-    if turns[-1:] != ["user"]:
-        raise ApiError(400, "the conversation must end with a message from the user", "messages")
+    limits = {body.max_tokens, body.max_completion_tokens} - {None}
+    if len(limits) > 1:
+        raise ApiError(400, "max_tokens and max_completion_tokens differ; send only one of them", "max_tokens")
     messages = [{"role": message.role, "content": message.text} for message in body.messages]
     answer = ChatCompletion(worker, body, [messages], False, body.top_logprobs if body.logprobs else None)
-    return await answer.respond(body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens)
+    return await answer.respond(limits.pop() if limits else None)
 
 
 class ChatCompletion(Answer):
@@ -54,7 +55,7 @@ class ChatCompletion(Answer):
     def streamed_choices(self, update: Update) -> list[Object]:
         # The role comes alone: OpenAI's client counts the log-probabilities of a choice's first chunk twice.
         opening = {"index": update.choice, "delta": ROLE, "logprobs": None, "finish_reason": None}
-        return [opening, self.choice(update)] if update.new.start == 0 else [self.choice(update)]
+        return [opening, self.choice(update)] if update.is_first else [self.choice(update)]
 
     def _logprobs(self, update: Update) -> Object:
         content = [

@@ -6,11 +6,12 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from glassgpt.decoding.request import TokenLogprob
-from glassgpt.server.answer import Answer, Object
+from glassgpt.server.answer import Answer
 from glassgpt.server.bodies import CompletionBody
 from glassgpt.server.errors import ApiError
 from glassgpt.server.job import Update
 from glassgpt.server.models import Served
+from glassgpt.server.responses import Object
 from glassgpt.server.worker import Worker
 
 router = APIRouter()
@@ -44,7 +45,7 @@ class Completion(Answer):
         text = "".join(self.streams[update.choice].pieces[update.new])
         return {
             "index": update.choice,
-            "text": self._prompt_text(update.choice) + text if self.echo and update.new.start == 0 else text,
+            "text": self._prompt_text(update.choice) + text if self.echo and update.is_first else text,
             "logprobs": None if self.alternatives is None else self._logprobs(update),
             "finish_reason": update.finish_reason,
         }
@@ -67,10 +68,10 @@ class Completion(Answer):
         return [0] * added + starts
 
     def _logprobs(self, update: Update) -> Object:
-        entries, begins = self.new_logprobs(update), update.new.start == 0
-        if begins:
+        entries = self.new_logprobs(update)
+        if update.is_first:
             self._offsets[update.choice] = Offsets(len(self._prompt_text(update.choice)))
-        echoed = self._prompt_offsets(update.choice) if self.echo and begins else []
+        echoed = self._prompt_offsets(update.choice) if self.echo and update.is_first else []
         unscored = self.streams[update.choice].prompt_ids[:1] if echoed else []  # nothing comes before the first token
         tokens = unscored + [entry.id for entry in entries]
         offsets, spell = self._offsets[update.choice], self.tokenizer.token_bytes

@@ -19,7 +19,7 @@ MAX_BODY_BYTES = 8 * 2**20
 CLIENT_LEFT = 499  # nginx's status for it; counted, never sent
 
 # Everything else needs the key, so that a new route is closed unless it is opened here.
-_PUBLIC = re.compile(r"/|/health|/favicon\.ico|/static/.*")
+_PUBLIC = re.compile(r"/|/health|/static/.*")
 _HOST = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 _JSON = re.compile(r"application/json\s*(;.*)?", re.IGNORECASE)
 
@@ -48,7 +48,7 @@ class Guards:
 
     async def serve(self, request: Request, exchange: Exchange) -> None:
         self.check_site(request.headers)
-        has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
+        has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
         if has_body or not _PUBLIC.fullmatch(request.scope["path"]):  # nothing of a stranger's is held in memory
             self.check_key(request.headers)
         body = await read_body(request, exchange.body_share)

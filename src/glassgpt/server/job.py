@@ -17,6 +17,10 @@ class Update(NamedTuple):
     new: slice  # of its `pieces`
     finish_reason: str | None
 
+    @property
+    def is_first(self) -> bool:
+        return self.new.start == 0
+
 
 class Job:
     """Iterate over it for lists of updates. Unless it is `streamed`, one list comes, at the end."""

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from glassgpt import display
-from glassgpt.errors import GlassGPTError, require
-from glassgpt.server.settings import Settings
+from glassgpt.server.settings import Settings, require_server
 
 if TYPE_CHECKING:
     from glassgpt.api import Model
@@ -15,6 +14,7 @@ class Explorer:
     """A running server, which only this machine can reach. It ends with `stop`, a `with` block, or the process."""
 
     def __init__(self, models: Mapping[str, "Model"], port: int) -> None:
+        require_server("the explorer")
         from glassgpt.server.serving import Server
 
         self._server = Server(models, Settings(port=port))
@@ -39,8 +39,4 @@ class Explorer:
 
 def explore(models: Mapping[str, "Model"], port: int = 0) -> Explorer:
     """Open the explorer on a dict of names and loaded models, to compare them. Port 0 is any free one."""
-    if not (isinstance(models, Mapping) and models):
-        raise GlassGPTError('explore takes names and models, as in {"tuned": lm}; for one model, use lm.explore()')
-    for module in ("fastapi", "uvicorn", "prometheus_client"):
-        require(module, "serve", "the explorer")
     return Explorer(models, port)

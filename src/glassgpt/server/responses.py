@@ -13,6 +13,8 @@ from glassgpt.server.errors import explain
 
 PIECE = 2**16  # about this many bytes of a response are handed to the connection at once
 
+Object = dict[str, Any]  # of JSON
+
 
 def encode(value: Any) -> bytes:
     return to_json(value, inf_nan_mode="null")

@@ -79,6 +79,8 @@ class Server(uvicorn.Server):
 
     def start(self) -> str:
         """Serve from a background thread, without warming up. Returns the URL."""
+        if self._listening.done():
+            raise GlassGPTError("this server has been started before; make a new one")
         self._start([listen(self.settings)])
         return self.url
 

@@ -1,13 +1,12 @@
 """Routes that describe the server."""
 
-from typing import Any
-
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
 from glassgpt.server.models import Served
+from glassgpt.server.responses import Object
 from glassgpt.server.worker import Worker
 
 router = APIRouter()
@@ -26,21 +25,21 @@ async def metrics(request: Request) -> Response:
 
 
 @router.get("/v1/models")
-async def list_models(workers: Served) -> dict[str, Any]:
+async def list_models(workers: Served) -> Object:
     return {"object": "list", "data": [describe(worker) for worker in workers.values()]}
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, workers: Served) -> dict[str, Any]:
+async def retrieve_model(name: str, workers: Served) -> Object:
     return describe(workers.pick(name))
 
 
-def describe(worker: Worker) -> dict[str, Any]:
+def describe(worker: Worker) -> Object:
     return {
         "id": worker.name,
         "object": "model",
         "created": worker.created,
         "owned_by": "glassgpt",
         "context_length": worker.model.context,
-        "chat": worker.model.chat_template is not None,
+        "chat": worker.can_chat,
     }

@@ -4,11 +4,12 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import perf_counter, time
 from typing import TypeVar
 
 from glassgpt.api import Model
+from glassgpt.errors import GlassGPTError
 from glassgpt.results import Stream
 from glassgpt.server.errors import busy, failure
 from glassgpt.server.exchange import response_share
@@ -35,6 +36,12 @@ class Worker:
         self._stopping = False
         self._flushed = 0.0
         metrics.watch(name, model, self.waiting)
+
+    @property
+    def can_chat(self) -> bool:
+        with suppress(GlassGPTError):  # a broken template leaves the model good for plain text
+            return self.model.chat_template is not None
+        return False
 
     def waiting(self, most_each: int | None = None) -> int:
         """The sequences and calls in the queue, counting at most `most_each` of a job's."""
@@ -121,8 +128,10 @@ class Worker:
             return False
         metrics = self.metrics
         while job.queued and (job.queued[0].started or job.queued[0].finish_reason):
-            job.active.append(stream := job.queued.popleft())
-            metrics.prompt_tokens.labels(self.name).inc(len(stream.prompt_ids) if stream.started else 0)
+            stream = job.queued.popleft()
+            job.active.append(stream)
+            if stream.started:
+                metrics.prompt_tokens.labels(self.name).inc(len(stream.prompt_ids))
         first = not job.has_written and any(stream.pieces for stream in job.active)
         if first:
             job.has_written = True
@@ -131,11 +140,11 @@ class Worker:
         for stream in ended:
             job.active.remove(stream)
             metrics.generated_tokens.labels(self.name).inc(len(stream.pieces))
-            if stream.error and not job.error:
-                job.fail(failure(stream.error))
         if job.done:
             metrics.duration.labels(self.name).observe(now - job.began)
-        return bool(job.done or job.error or (job.streamed and (first or ended or flush)))
+        if job.streamed:
+            return first or flush or bool(ended)
+        return job.done or any(stream.error for stream in ended)
 
 
 def announce(jobs: list[Job]) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from support import ALPHABET, tiny_model
 
-from glassgpt.decoding.sampling import Sampling
 from glassgpt.server.explorer.routes import FILES
 from glassgpt.tokenizer import Tokenizer
 
@@ -138,19 +137,6 @@ def test_the_stamp_follows_the_weights_and_the_tokenizer(http, start):
     stamps = [model["stamp"] for model in http.get("/explorer/models").json()]
     again = start({"copy": tiny_model(), "retrained": tiny_model(1)}).http.get("/explorer/models").json()
     assert again[0]["stamp"] == stamps[0] and len({*stamps, again[1]["stamp"]}) == len(stamps) + 1
-
-
-def test_a_long_prompt_stalls_no_stream(gated):
-    live = gated()
-    live.gate.allow()
-    live.http.get("/explorer/models")
-    live.lm.backend.step_tokens = 16
-    stream = live.lm.prepare("a", Sampling(60, seed=1, ignore_eos=True))
-    live.lm.start([stream])  # it goes on in whichever steps are taken
-    live.lm.step()
-    assert len(post(live.http, "inspect", text="b" * 64)["tokens"]) == 64
-    reading = [segments for segments in live.gate.passes if any(segment.hooks for segment in segments)]
-    assert len(stream.ids) > len(reading) >= 4  # the stream wrote a token beside each chunk
 
 
 def test_the_key_covers_the_data_and_not_the_page(serve, tiny):

@@ -1,14 +1,8 @@
 """The page keeps what the user chose, and follows the server."""
 
-from contextlib import contextmanager
-from types import SimpleNamespace
-
 import pytest
 from playwright.sync_api import expect
 from support import tiny_model
-
-from glassgpt.server.serving import Server
-from glassgpt.server.settings import Settings
 
 CONTROLS = "all => all.map((control) => control.value)"
 
@@ -68,39 +62,32 @@ def test_a_damaged_or_foreign_address_is_named_and_the_rest_is_shown(page, tiny_
     page.assert_shows(tiny, "a dog")
 
 
-@contextmanager
-def serving(models, port=0):
-    server = Server(models, Settings(port=port, drain_seconds=0))
-    url = server.start()
-    try:
-        yield SimpleNamespace(url=url, port=int(url.rsplit(":")[-1]))
-    finally:
-        server.stop()
+def restart(start, live, models):
+    live.server.stop()
+    start(models, port=live.http.base_url.port)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("run", {}), ("renamed", {"n_layers": 3})])
-def test_the_page_follows_a_restarted_server_at_its_next_request(page, tiny, name, sizes):
+def test_the_page_follows_a_restarted_server_at_its_next_request(page, start, tiny, name, sizes):
     page.add_init_script("Object.defineProperty(document, 'hidden', { value: true })")  # so that it does not poll
-    with serving({"run": tiny}) as first:
-        page.visit(first, "a cat", temperature=0.5)
-    retrained = tiny_model(1, **sizes)
-    with serving({name: retrained}, first.port):
-        page.fill("#temperature", "1")  # asks for new bars only
-        expect(page.locator(".notice")).to_contain_text("models have changed")
-        page.settle()
-        page.assert_shows(retrained, "a cat")
-        page.assert_shares(".lens .guess small", retrained.inspect("a cat").lens.probabilities[:, -1, :3].ravel())
-        assert page.texts(".panel h2") == [name] and page.locator(".error").count() == 0
+    first, retrained = start({"run": tiny}), tiny_model(1, **sizes)
+    page.visit(first, "a cat", temperature=0.5)
+    restart(start, first, {name: retrained})
+    page.fill("#temperature", "1")  # asks for new bars only
+    expect(page.locator(".notice")).to_contain_text("models have changed")
+    page.settle()
+    page.assert_shows(retrained, "a cat")
+    page.assert_shares(".lens .guess small", retrained.inspect("a cat").lens.probabilities[:, -1, :3].ravel())
+    assert page.texts(".panel h2") == [name] and page.locator(".error").count() == 0
 
 
-def test_the_page_follows_a_restarted_server_by_itself(page, tiny):
-    with serving({"run": tiny}) as first:
-        page.visit(first, "a cat")
-    other = tiny_model(1)
-    with serving({"run": tiny, "other": other}, first.port):
-        expect(page.locator(".panel")).to_have_count(2)
-        page.settle()
-        page.assert_shows(other, "a cat", panel=1)
+def test_the_page_follows_a_restarted_server_by_itself(page, start, tiny):
+    first, other = start({"run": tiny}), tiny_model(1)
+    page.visit(first, "a cat")
+    restart(start, first, {"run": tiny, "other": other})
+    expect(page.locator(".panel")).to_have_count(2)
+    page.settle()
+    page.assert_shows(other, "a cat", panel=1)
 
 
 def test_blocked_storage(page, serve, tiny):

@@ -13,7 +13,7 @@ MAX_CHARACTERS = 200_000
 MAX_APPENDED = 10_000
 
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
-Pair = Annotated[list[int], Field(min_length=2, max_length=2)]
+LayerHead = Annotated[list[int], Field(min_length=2, max_length=2)]
 
 
 class Token(Body):
@@ -29,7 +29,7 @@ class PromptBody(Body):
     text: Text = ""
     appended: list[Token] = Field(default_factory=list, max_length=MAX_APPENDED, fail_fast=True)
     chat: bool = False  # the text is a user's message, and the appended tokens begin the reply
-    off: list[Pair] = Field(default_factory=list, max_length=MAX_EDITS, fail_fast=True)
+    off: list[LayerHead] = Field(default_factory=list, max_length=MAX_EDITS, fail_fast=True)
 
     def edits(self, lm: Model) -> list[Edit]:
         return switch_off(self.off, lm.config)
@@ -53,12 +53,12 @@ class InspectBody(SamplingBody, AttentionBody):
     pass
 
 
-class AnswerBody(PromptBody):
+class ContrastBody(PromptBody):
     answer: Text = ""  # one token; without it, the likeliest
     minus: Text = ""
 
 
-class PatchBody(AnswerBody):
+class PatchBody(ContrastBody):
     source: Text = ""
     site: str = "residual"
     first_layer: int = 0

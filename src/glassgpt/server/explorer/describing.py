@@ -1,12 +1,12 @@
 """What the page is told about a model before any prompt."""
 
-from contextlib import suppress
 from hashlib import sha256
 
 from glassgpt.api import Model
 from glassgpt.backend import site_shapes
 from glassgpt.errors import GlassGPTError
-from glassgpt.server.explorer.prompts import Data
+from glassgpt.server.responses import Object
+from glassgpt.server.worker import Worker
 
 EXAMPLES = [
     "When Mary and John went to the store, John gave a drink to",
@@ -16,8 +16,8 @@ EXAMPLES = [
 ]
 
 
-def describe(name: str, lm: Model) -> Data:
-    config = lm.config
+def describe(worker: Worker) -> Object:
+    lm, config = worker.model, worker.model.config
     inside = {
         "parameters": config.parameter_count,
         "layers": config.n_layers,
@@ -26,10 +26,10 @@ def describe(name: str, lm: Model) -> Data:
         "sites": list(site_shapes(config)),
     }
     return {
-        "name": name,
+        "name": worker.name,
         "stamp": stamp(lm),
         "context": lm.context,
-        "chat": has_template(lm),
+        "chat": worker.can_chat,
         "examples": [text for text in EXAMPLES if can_read(lm, text)],
         "inside": None if lm.checkpoint.difference else inside,  # a user's own module shows its logits only
     }
@@ -41,12 +41,6 @@ def stamp(lm: Model) -> str:
     facts = lm.config, lm.context, checkpoint.template, checkpoint.chat_template, lm.tokenizer.inner.to_str()
     logits = lm.logits(list(range(min(3, lm.config.vocab_size, lm.context))))
     return sha256(repr(facts).encode() + logits.tobytes()).hexdigest()[:16]
-
-
-def has_template(lm: Model) -> bool:
-    with suppress(GlassGPTError):  # a broken template leaves the model good for plain text
-        return lm.chat_template is not None
-    return False
 
 
 def can_read(lm: Model, text: str) -> bool:

@@ -1,7 +1,7 @@
 """The pipeline card: the summary's stages and counts, for whichever block a model has."""
 
 from glassgpt.config import ModelConfig
-from glassgpt.server.explorer.prompts import Data
+from glassgpt.server.responses import Object
 from glassgpt.summary.counts import count_parameters
 from glassgpt.summary.stages import expected_shapes
 
@@ -9,12 +9,12 @@ NORMS = {"layer": "LayerNorm", "rms": "RMSNorm"}
 ACTIVATIONS = {"gelu_tanh": "GELU", "gelu_erf": "GELU", "relu": "ReLU", "silu": "SiLU"}
 
 
-def pipeline(config: ModelConfig, tokens: int) -> Data:
+def pipeline(config: ModelConfig, tokens: int) -> Object:
     """Each step's output shape for one sequence, and its parameters. Those inside the blocks count one block."""
     shapes, parameters = expected_shapes(config, 1, tokens), count_parameters(config)
     parts = parameters.components | parameters.block
 
-    def step(name: str, stage: str, counted: list[str], notes: dict[str, bool]) -> Data:
+    def step(name: str, stage: str, counted: list[str], notes: dict[str, bool]) -> Object:
         return {
             "name": name,
             "shape": shapes[stage][1:],

@@ -8,9 +8,8 @@ from typing import Any
 from glassgpt.api import Model
 from glassgpt.errors import GlassGPTError
 from glassgpt.server.explorer.bodies import PromptBody
+from glassgpt.server.responses import Object
 from glassgpt.tokenizer import NoTokenizer
-
-Data = dict[str, Any]
 
 
 def window(lm: Model, body: PromptBody) -> tuple[list[int], int]:
@@ -22,7 +21,7 @@ def window(lm: Model, body: PromptBody) -> tuple[list[int], int]:
     return _joined(lm, body, body.text, [one.id for one in body.appended])
 
 
-def differences(lm: Model, body: PromptBody, ids: list[int]) -> Data | None:
+def differences(lm: Model, body: PromptBody, ids: list[int]) -> Object | None:
     """Which of `ids` typing would not give, and the prompt that would. None if they agree, or it cannot be typed."""
     if not body.appended:
         return None
@@ -40,7 +39,7 @@ def differences(lm: Model, body: PromptBody, ids: list[int]) -> Data | None:
     return {"positions": positions, "text": body.text + tail, "appended": []}
 
 
-def token(lm: Model, token_id: int, **facts: Any) -> Data:
+def token(lm: Model, token_id: int, **facts: Any) -> Object:
     spelling = {"text": lm.tokenizer.token_text(token_id), "bytes": list(lm.tokenizer.token_bytes(token_id))}
     return {"id": token_id, **spelling, **facts}
 

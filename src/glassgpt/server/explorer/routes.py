@@ -12,11 +12,18 @@ from starlette.responses import Response
 from glassgpt.api import Model
 from glassgpt.server.errors import ApiError
 from glassgpt.server.explorer import views
-from glassgpt.server.explorer.bodies import AnswerBody, AttentionBody, InspectBody, PatchBody, PromptBody, SamplingBody
+from glassgpt.server.explorer.bodies import (
+    AttentionBody,
+    ContrastBody,
+    InspectBody,
+    PatchBody,
+    PromptBody,
+    SamplingBody,
+)
 from glassgpt.server.explorer.describing import describe
-from glassgpt.server.explorer.prompts import Data, window
+from glassgpt.server.explorer.prompts import window
 from glassgpt.server.models import Served, Workers
-from glassgpt.server.responses import EventStream, Json
+from glassgpt.server.responses import EventStream, Json, Object
 from glassgpt.server.worker import Worker
 
 B = TypeVar("B", bound=PromptBody)
@@ -32,7 +39,7 @@ HEADERS = {
 }
 
 router = APIRouter()
-_descriptions = WeakKeyDictionary[Worker, Data]()
+_descriptions = WeakKeyDictionary[Worker, Object]()
 
 
 @router.get("/", include_in_schema=False)
@@ -56,31 +63,31 @@ async def models(workers: Served) -> Json:
 @router.post("/explorer/inspect")
 async def inspect(body: InspectBody, workers: Served) -> Json:
     """What the page shows for every prompt, from one forward pass."""
-    return await answer(views.inspect, body, workers)
+    return await respond(views.inspect, body, workers)
 
 
 @router.post("/explorer/attention")
 async def attention(body: AttentionBody, workers: Served) -> Json:
     """Another head, for a prompt too long to have been sent them all."""
-    return await answer(views.attention, body, workers)
+    return await respond(views.attention, body, workers)
 
 
 @router.post("/explorer/next")
 async def next_token(body: SamplingBody, workers: Served) -> Json:
     """The next token's chances under other sampling settings."""
-    return await answer(views.next_token, body, workers)
+    return await respond(views.next_token, body, workers)
 
 
 @router.post("/explorer/attribution")
-async def attribution(body: AnswerBody, workers: Served) -> Json:
+async def attribution(body: ContrastBody, workers: Served) -> Json:
     """What each head adds to a token's logit."""
-    return await answer(views.attribution, body, workers)
+    return await respond(views.attribution, body, workers)
 
 
 @router.post("/explorer/patch")
 async def patch(body: PatchBody, workers: Served) -> Json:
     """A few layers of the patching map, from `first_layer` on."""
-    return await answer(views.patch, body, workers)
+    return await respond(views.patch, body, workers)
 
 
 @router.post("/explorer/continue", response_class=Response)
@@ -101,7 +108,7 @@ async def continue_text(body: SamplingBody, workers: Served) -> EventStream:
     return EventStream(tokens())
 
 
-async def answer(view: Callable[[Model, B], Any], body: B, workers: Workers) -> Json:
+async def respond(view: Callable[[Model, B], Any], body: B, workers: Workers) -> Json:
     worker = await pick(body, workers)
     return Json(await worker.call(lambda: view(worker.model, body)))
 
@@ -114,7 +121,7 @@ async def pick(body: PromptBody, workers: Workers) -> Worker:
     return worker
 
 
-async def description(worker: Worker) -> Data:
+async def description(worker: Worker) -> Object:
     if worker not in _descriptions:
-        _descriptions[worker] = await worker.call(lambda: describe(worker.name, worker.model))
+        _descriptions[worker] = await worker.call(lambda: describe(worker))
     return _descriptions[worker]

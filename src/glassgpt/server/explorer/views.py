@@ -10,21 +10,23 @@ from glassgpt.api import Model
 from glassgpt.backend import Floats
 from glassgpt.decoding.request import TokenLogprob
 from glassgpt.decoding.sampling import RAW, Sampling, likeliest
-from glassgpt.edits import Edit, check_heads
+from glassgpt.edits import Edit, check_heads, check_site
 from glassgpt.errors import GlassGPTError, check_int
-from glassgpt.inspection import Inspection
-from glassgpt.server.explorer.bodies import AnswerBody, AttentionBody, InspectBody, PatchBody, SamplingBody
+from glassgpt.inspection import Inspection, top_probabilities
+from glassgpt.server.explorer.bodies import AttentionBody, ContrastBody, InspectBody, PatchBody, SamplingBody
 from glassgpt.server.explorer.pipeline import pipeline
-from glassgpt.server.explorer.prompts import Data, as_ids, differences, token, window
+from glassgpt.server.explorer.prompts import as_ids, differences, token, window
+from glassgpt.server.responses import Object
 
 BARS, LENS_TOP = 10, 3
 ALL_HEADS_WEIGHTS = 32 * 15 * 64**2  # up to this many, every head is sent: 116 tokens of gpt2
 MAX_ATTENTION_TOKENS = 2048
 MAX_PATCH_TOKENS, MAX_PATCHED = 512, 64  # in a prompt, and from the first difference on
+WHOLE_MAP = 24  # tokens; a longer prompt's map leaves out the common start, which would be columns of nothing
 PATCH_BUDGET = 600  # about how many tokens one request reads, so that other requests get their turns during a sweep
 
 
-def inspect(lm: Model, body: InspectBody) -> Data:
+def inspect(lm: Model, body: InspectBody) -> Object:
     sampling, (ids, dropped) = body.sampling(), window(lm, body)
     data = {"tokens": [token(lm, i) for i in ids], "dropped": dropped, "differences": differences(lm, body, ids)}
     if lm.checkpoint.difference:
@@ -40,22 +42,22 @@ def inspect(lm: Model, body: InspectBody) -> Data:
     }
 
 
-def attention(lm: Model, body: AttentionBody) -> list[Data]:
+def attention(lm: Model, body: AttentionBody) -> list[Object]:
     return weights(lm.inspect(window(lm, body)[0], edits=body.edits(lm)), body)
 
 
-def next_token(lm: Model, body: SamplingBody) -> Data:
+def next_token(lm: Model, body: SamplingBody) -> Object:
     sampling, (ids, _) = body.sampling(), window(lm, body)
     return bars(lm, sampling, last_logits(lm, ids, body.edits(lm)), last_logits(lm, ids) if body.off else None)
 
 
-def attribution(lm: Model, body: AnswerBody) -> Data:
+def attribution(lm: Model, body: ContrastBody) -> Object:
     ids, _ = window(lm, body)
     parts = lm.inspect(ids, edits=body.edits(lm)).attribution(*contrast(lm, body, ids))
     return {"answer": parts.answer, "minus": parts.minus, "total": parts.total, "heads": parts.heads.tolist()}
 
 
-def patch(lm: Model, body: PatchBody) -> Data:
+def patch(lm: Model, body: PatchBody) -> Object:
     """The next few layers of a sweep."""
     (target, cut), (source, also_cut) = window(lm, body), window(lm, body.model_copy(update={"text": body.source}))
     if cut or also_cut:
@@ -74,9 +76,14 @@ def patch(lm: Model, body: PatchBody) -> Data:
             f"{MAX_PATCHED}; use lm.patch in Python"
         )
     first = check_int("first_layer", body.first_layer, 0, count - 1)
-    layers = range(first, count)[: max(1, PATCH_BUDGET // (patched * max(patched // 2, lm.config.n_heads)))]
+    shape = check_site(body.site, lm.config)
+    layer_tokens = (
+        shape[0] * patched if len(shape) == 2 else patched * (patched + 1) // 2
+    )  # a run a head, or a position
+    # Each request reads the prompt again, so that must be the smaller part of its work.
+    layers = range(first, count)[: max(1, (PATCH_BUDGET + 4 * alike) // layer_tokens)]
     sweep = lm.patch(source, target, *contrast(lm, body, target), body.site, layers=layers, edits=body.edits(lm))
-    start = alike if sweep.tokens and len(target) > 24 else 0  # a long common start would be columns of nothing
+    start = alike if sweep.tokens and len(target) > WHOLE_MAP else 0
     pairs = [
         {"target": token(lm, ours), "source": token(lm, theirs)} for ours, theirs in zip(target, source, strict=True)
     ]
@@ -91,17 +98,18 @@ def patch(lm: Model, body: PatchBody) -> Data:
     }
 
 
-def contrast(lm: Model, body: AnswerBody, ids: list[int]) -> tuple[str | int, str | int | None]:
+def contrast(lm: Model, body: ContrastBody, ids: list[int]) -> tuple[str | int, str | int | None]:
     """The default answer is the unchanged model's, so that it stays the same as heads are switched off."""
 
     def one(text: str) -> str | int:
         typed = as_ids(lm, text)
         return typed[0] if isinstance(typed, list) and len(typed) == 1 else text
 
-    return one(body.answer) if body.answer else lm.predict(ids, 1).top[0].id, one(body.minus) if body.minus else None
+    answer = one(body.answer) if body.answer else lm.predict(ids, 1).top[0].id
+    return answer, one(body.minus) if body.minus else None
 
 
-def weights(seen: Inspection, body: AttentionBody) -> list[Data]:
+def weights(seen: Inspection, body: AttentionBody) -> list[Object]:
     """Each head's lower triangle, row by row, in 65,535ths."""
     config, length = seen.config, len(seen.ids)
     heads = check_heads([(body.layer, body.head)], config)
@@ -122,20 +130,18 @@ def last_logits(lm: Model, ids: list[int], edits: list[Edit] | None = None) -> F
         return np.log(lm.predict(ids, 0, edits=edits).probabilities)
 
 
-def written(lm: Model, entry: TokenLogprob, before: int) -> Data:
+def written(lm: Model, entry: TokenLogprob, before: int) -> Object:
     """A new token, which follows `before` others. Past the context, the model reads only the last part of those."""
     return token(lm, entry.id, surprisal=-entry.logprob / math.log(2), slid=before > lm.context)
 
 
-def bars(lm: Model, sampling: Sampling, row: Floats, unchanged: Floats | None) -> Data:
+def bars(lm: Model, sampling: Sampling, row: Floats, unchanged: Floats | None) -> Object:
     """`probability` is the chance of being drawn under the settings, and `raw` the model's own.
 
     With heads off, `unchanged` is the chance with all of them on, and tokens that were likely then keep their bars.
     """
     raw, chances = RAW.probabilities(row), sampling.probabilities(row)
-    best = likeliest(
-        row if unchanged is None else np.maximum(raw, RAW.probabilities(unchanged)).astype(np.float32), BARS
-    )
+    best = likeliest(raw if unchanged is None else np.maximum(raw, RAW.probabilities(unchanged)), BARS)
     top = [token(lm, i, probability=float(chances[i]), raw=float(raw[i])) for i in best]
     others = np.delete(chances, best)
     rest = {"count": int(np.count_nonzero(others)), "probability": float(others.sum())}
@@ -147,12 +153,10 @@ def bars(lm: Model, sampling: Sampling, row: Floats, unchanged: Floats | None) -
     return {"top": top, "others": rest}
 
 
-def lens(lm: Model, logits: Floats) -> list[Data]:
+def lens(lm: Model, logits: Floats) -> list[Object]:
     """Each layer's likeliest tokens, and where it ranks the one that wins in the end."""
     winner, layers = int(logits[-1].argmax()), []
     for row in logits:
-        odds = np.exp(row - row.max())  # float32 is ample for a tenth of a percent, and several times faster
-        total = float(odds.sum())
-        top = [token(lm, i, probability=float(odds[i]) / total) for i in likeliest(row, LENS_TOP)]
+        top = [token(lm, i, probability=float(p)) for i, p in zip(*top_probabilities(row, LENS_TOP), strict=True)]
         layers.append({"top": top, "rank": 1 + int(np.count_nonzero(row > row[winner]))})
     return layers
