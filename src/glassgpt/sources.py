@@ -15,7 +15,7 @@ def open_checkpoint(
     source: Any, *, tokenizer: Tokenizer | PathLike | None = None, heads: int | None = None
 ) -> Checkpoint:
     """Open a hub id, short name, folder, file, `glassgpt.nn` model or "untrained". Weights are read on demand."""
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+    if tokenizer is not None:
         tokenizer = read_tokenizer(tokenizer)
     if source == "untrained":
         from glassgpt.nn import GPTModel

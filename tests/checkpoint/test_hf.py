@@ -233,7 +233,7 @@ def test_the_weights_of_our_own_type_stand_for_their_folder(same_logits, tmp_pat
     assert same_logits(tmp_path / "model.safetensors", module) == module.cfg
 
 
-CHAT = "{{ bos_token }}{% for message in messages %}{{ message.content + eos_token }}\r\n{% endfor %}"
+CHAT = "{{ bos_token }}{% for message in messages %}{{ message.content + eos_token }}\n{% endfor %}"
 
 
 @pytest.mark.parametrize("place", ["file", "key", "list"])
@@ -244,7 +244,7 @@ def test_the_chat_template_is_read_and_saved(place, tiny_folder, edit_json, tmp_
         folder / "tokenizer_config.json", bos_token="!", chat_template={"key": CHAT, "list": listed}.get(place, "no")
     )
     if place == "file":
-        (folder / "chat_template.jinja").write_bytes(CHAT.encode())
+        (folder / "chat_template.jinja").write_text(CHAT, "utf-8", newline="\r\n")
     hf.write(open_checkpoint(folder), tmp_path / "again")
     for saved in (folder, tmp_path / "again"):
         assert open_checkpoint(saved).chat_template == CHAT

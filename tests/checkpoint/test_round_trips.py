@@ -114,9 +114,9 @@ def test_hf(config, tmp_path):
 
 
 @given(config=CONFIGS.map(lambda config: replace(config, **GPT2_ARITHMETIC | {"head_bias": config.head_bias})))
-def test_state_dict(config, same_logits, tmp_path):
+def test_a_state_dict_that_records_no_config(config, same_logits, tmp_path):
     module = random_module(**asdict(config := replace(config, norm_eps=1e-5, drop_rate=0)))
-    torch.save(module.state_dict(), tmp_path / "model.pth")
+    torch.save(dict(module.state_dict()), tmp_path / "model.pth")
     assert same_logits(tmp_path / "model.pth", module, heads=config.n_heads) == config
 
 

@@ -50,6 +50,11 @@ def test_a_borrowed_tokenizer_ends_where_its_model_does(config, end, pieces):
     assert read_tokenizer(pieces).eos_ids == (end,)
 
 
+def test_another_librarys_tokenizer_is_refused_with_the_cure(pieces):
+    with pytest.raises(GlassGPTError, match=r"not GPT2Tokenizer; .*save it"):
+        read_tokenizer(GPT2Tokenizer.from_pretrained(pieces))
+
+
 def test_gpt2s_own_pieces_and_whole_agree(tmp_path):
     whole = gpt2_tokenizer()
     whole.inner.model.save(str(tmp_path))

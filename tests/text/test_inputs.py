@@ -80,6 +80,12 @@ def test_rows_from_python():
             list(read_texts(rows, Reading()))
 
 
+def test_a_list_of_paths_is_not_taken_for_texts(tmp_path):
+    (tmp_path / "a.txt").write_text("One.", "utf-8")
+    with pytest.raises(GlassGPTError, match=r"row 2: .*a\.txt' names a file"):
+        list(read_texts(["See b.txt", str(tmp_path / "a.txt")], Reading()))
+
+
 def test_every_file_under_a_folder_is_read_or_named(tmp_path):
     read = ["b.txt", "c.JSONL.gz", "a/z.md"]
     skipped = ["x.py", ".hidden.txt", "dev.txt", "model/model.safetensors", "model/notes.txt", "run/log.jsonl"]

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassgpt import GlassGPTError
-from glassgpt.text.reading import read_text, split_lines
+from glassgpt.text import reading
+from glassgpt.text.reading import read_json_object, read_text, split_lines
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,15 @@ def test_unreadable_files_are_named(tmp_path):
             read_text(tmp_path / name, encoding)
 
 
+def test_a_file_of_settings_has_no_encoding_to_name_and_a_limit(tmp_path, monkeypatch):
+    (tmp_path / "a.json").write_bytes(b'{"caf\xe9": 1}')
+    with pytest.raises(GlassGPTError, match="is not UTF-8 text; save it as UTF-8"):
+        read_json_object(tmp_path / "a.json")
+    monkeypatch.setattr(reading, "MAX_WHOLE", 5)
+    with pytest.raises(GlassGPTError, match="is over 5 characters"):
+        read_text(tmp_path / "a.json", "latin-1")
+
+
 @given(st.lists(st.text("a\n")))
 def test_split_lines(chunks):
     assert list(split_lines(chunks)) == "".join(chunks).splitlines(keepends=True)
@@ -58,7 +68,7 @@ def test_pythons_names_for_encodings(tmp_path, encoding, text):
     [
         ("a.txt", b"a", "hex", "unknown `encoding`"),
         ("a.txt", b"some text" + bytes(100), "utf-8", "NUL bytes"),
-        ("a.txt", "no mark".encode("utf-16-le"), "utf-8", "utf-16le"),
+        ("a.txt", "no mark".encode("utf-16-le"), "utf-8", "UTF-16 without a byte-order mark"),
         ("a", gzip.compress(b"text", mtime=0), "utf-8", "unpack it"),
         ("a.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "utf-8", "not a whole gzip file"),
         ("a.gz", b"text", "utf-8", "not a whole gzip file"),

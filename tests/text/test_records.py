@@ -216,3 +216,8 @@ def test_gzip_parquet_and_strings(read, tmp_path):
     found = list(read_records(tmp_path / "a.parquet"))
     assert [(r.text("text"), r.array("messages")) for r in found] == [(row["text"], turns) for row in ROWS]
     assert found[1].where.endswith("a.parquet, row 2")
+    late = pyarrow.array([2**31 - 1], pyarrow.date32())
+    for column, name, message in [(["b"], "text", "two columns have the same name"), (late, "day", "as Parquet")]:
+        parquet.write_table(pyarrow.table([["a"], column], ["text", name]), tmp_path / "a.parquet")
+        with pytest.raises(GlassGPTError, match=message):
+            list(read_records(tmp_path / "a.parquet"))

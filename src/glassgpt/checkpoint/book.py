@@ -23,20 +23,17 @@ STORED = keeping("qkv_bias", "tie_weights", out_bias=True)  # what the book's GP
 # What the tensors themselves tell. glassgpt keeps the rest in a state dict's _metadata, which load_state_dict skips.
 EVIDENT = ("vocab_size", "emb_dim", "n_layers", "head_dim", "hidden_dim", "head_bias", "tie_weights", *BIAS_FLAGS)
 MAX_CONTEXT = 2**14  # the book's class stores a mask of context × context floats
+REBUILD = "build that module in Python, call its load_state_dict, and pass it to glassgpt.load"
 
 
 def read(weights: WeightFile, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:
     path, parts = weights.files[0], {part for name in weights.tensors for part in name.split(".")}
     if difference := weights.settings.get("difference"):
-        raise GlassGPTError(
-            f"{path} holds the weights of a changed model ({difference!s:.200}); "
-            "build that module in Python, call its load_state_dict, and pass it to glassgpt.load"
-        )
+        raise GlassGPTError(f"{path} holds the weights of a changed model ({difference!s:.200}); {REBUILD}")
     if {"lora", "linear"} <= parts:
-        raise GlassGPTError(
-            f"{path} holds the book's LoRA layers, whose alpha it does not record; "
-            "build that module in Python, call its load_state_dict, and pass it to glassgpt.load"
-        )
+        raise GlassGPTError(f"{path} holds the book's LoRA layers, whose alpha it does not record; {REBUILD}")
+    if hooked := weights.settings.get("hooked"):  # most hooks only watch, so this is no reason to refuse
+        warn(f"{path} runs without the hook that {hooked!s:.200} had; if that changed its output, {REBUILD}")
     recorded = {field.name for field in fields(ModelConfig)} - {*EVIDENT}
     if weights.settings.get("positions") != "rotary":
         recorded.remove("context_length")
@@ -62,9 +59,9 @@ def write(checkpoint: Checkpoint, path: PathLike) -> None:
     import torch
 
     tensors = BOOK.write(checkpoint.tensors, STORED(config))
-    state: Any = OrderedDict(
-        (name, torch.from_numpy(np.require(t.read(), None, ("C", "W")))) for name, t in tensors.items()
-    )
+    state: Any = OrderedDict()  # a plain dict has no place for _metadata
+    for name, tensor in tensors.items():
+        state[name] = torch.from_numpy(np.require(tensor.read(), requirements=("C", "W")))
     state.setdefault(HEAD_WEIGHT, state[TOKEN_TABLE])
     mask = torch.ones(config.context_length, config.context_length).triu_(1)
     state.update((in_block(layer, "att.mask"), mask) for layer in range(config.n_layers))

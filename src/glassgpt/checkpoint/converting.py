@@ -40,7 +40,7 @@ def check_spared(sources: Iterable[Path], out: Path, overwrite: bool) -> None:
     if any(file.samefile(source) for file in _files(out) for source in read):
         raise GlassGPTError(f"writing {out} would replace the source; choose another path")
     if out.is_dir():
-        hf_folder.check_replaceable(out)
+        hf_folder.check_savable(out)
     else:
         check_replaceable(out, weights=True)
     if _files(out) and not overwrite:

@@ -7,6 +7,7 @@ from glassgpt.errors import GlassGPTError
 
 RESAVE = "write its tokenizer.json with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
 OPENAI = "for OpenAI's own GPT-2, name gpt2, gpt2-medium, gpt2-large or gpt2-xl instead"
+CORPUS = "nanoGPT's tokenised corpus; its model is ckpt.pt, and its tokenizer meta.pkl"
 TOKENIZERS = {
     "tokenizer.model": f"a SentencePiece or tiktoken model; {RESAVE}",
     "spiece.model": f"a SentencePiece model; {RESAVE}",
@@ -22,8 +23,8 @@ OTHERS = {
     "*.msgpack": "a Flax model; use its safetensors or PyTorch weights",
     "*.onnx": "an ONNX model; open the model that it was made from",
     "*.gguf": "a GGUF file, which glassgpt only writes; open the model that it was made from",
-    "train.bin": "nanoGPT's tokenised corpus; its model is ckpt.pt, and its tokenizer meta.pkl",
-    "val.bin": "nanoGPT's tokenised corpus; its model is ckpt.pt, and its tokenizer meta.pkl",
+    "train.bin": CORPUS,
+    "val.bin": CORPUS,
 }
 
 

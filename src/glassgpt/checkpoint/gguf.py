@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from glassgpt.checkpoint.families import FAMILIES
 from glassgpt.checkpoint.gguf_tokenizer import add_tokenizer
 from glassgpt.checkpoint.holding import BIAS_FLAGS, check_expressible, keeping, nearest, obstacles
 from glassgpt.checkpoint.model import Checkpoint
-from glassgpt.checkpoint.naming import Naming
 from glassgpt.checkpoint.tensor import Tensor
-from glassgpt.config import HEAD_WEIGHT, POSITION_TABLE, TOKEN_TABLE, ModelConfig
+from glassgpt.config import HEAD_WEIGHT, TOKEN_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError, check_choice, require, warn
 from glassgpt.files import PathLike, atomic, check_replaceable, saving
 from glassgpt.rotary import rotary_frequencies
@@ -23,25 +23,6 @@ if TYPE_CHECKING:
 
 DTYPES = ("f32", "f16")
 MAX_LAYERS = 512  # llama.cpp's own limit
-QKV = {"attn.W_query": "attn_q", "attn.W_key": "attn_k", "attn.W_value": "attn_v"}
-APART = Naming(
-    outer={"tok_emb": "token_embd", "pos_emb": "position_embd", "final_norm": "output_norm", "out_head": "output"},
-    blocks="blk",
-    block={
-        "norm1": "attn_norm",
-        **QKV,
-        "attn.q_norm": "attn_q_norm",
-        "attn.k_norm": "attn_k_norm",
-        "attn.out_proj": "attn_output",
-        "norm2": "ffn_norm",
-        "ff.layers.0": "ffn_up",
-        "ff.layers.2": "ffn_down",
-        "ff.gate": "ffn_gate",
-        "ff.up": "ffn_up",
-        "ff.down": "ffn_down",
-    },
-)
-FUSED = replace(APART, block=APART.block | dict.fromkeys(QKV, "attn_qkv"))
 
 
 def _neighbours(heads: int, config: ModelConfig) -> np.ndarray:
@@ -49,18 +30,15 @@ def _neighbours(heads: int, config: ModelConfig) -> np.ndarray:
     return np.arange(heads * config.head_dim).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
 
 
-PAIRED = replace(
-    APART,
-    row_orders={
-        "attn_q": lambda config: _neighbours(config.n_heads, config),
-        "attn_k": lambda config: _neighbours(config.n_kv_heads, config),
-    },
-)
+PAIRED = {
+    "self_attn.q_proj": lambda config: _neighbours(config.n_heads, config),
+    "self_attn.k_proj": lambda config: _neighbours(config.n_kv_heads, config),
+}
 
 
 class Architecture(NamedTuple):
     name: str
-    naming: Naming
+    family: str  # whose tensors it has
     stored: Callable[[ModelConfig], ModelConfig]  # the model that llama.cpp runs, as it has most switches built in
 
 
@@ -79,15 +57,14 @@ def _rotary(*names: str, **fixed: Any) -> Callable[[ModelConfig], ModelConfig]:
 COMMON = ("hidden_dim", "norm_eps", "tie_weights")
 ALL_BIASES = dict.fromkeys(BIAS_FLAGS, True)
 LLAMA_BLOCK = {"norm": "rms", "gated": True, "activation": "silu"}
+QWEN3_BLOCK = LLAMA_BLOCK | {"qk_norm": True, "ff_bias": False}
 SCALING = ("rotary_scaling", "rotary_factor", "rotary_context", "rotary_low", "rotary_high")
 ARCHITECTURES = (
-    Architecture("gpt2", FUSED, keeping(*COMMON, **ALL_BIASES)),
-    Architecture("qwen2", APART, _rotary("n_kv_heads", **LLAMA_BLOCK, qkv_bias=True, ff_bias=False)),
-    Architecture("llama", PAIRED, _rotary("n_kv_heads", "head_dim", *BIAS_FLAGS, *SCALING, **LLAMA_BLOCK)),
-    Architecture(
-        "qwen3", APART, _rotary("n_kv_heads", "head_dim", "qkv_bias", **LLAMA_BLOCK, qk_norm=True, ff_bias=False)
-    ),
-    Architecture("gptneox", FUSED, _rotary("rotary_share", "parallel_residual", **ALL_BIASES)),
+    Architecture("gpt2", "gpt2", keeping(*COMMON, **ALL_BIASES)),
+    Architecture("qwen2", "qwen2", _rotary("n_kv_heads", **LLAMA_BLOCK, qkv_bias=True, ff_bias=False)),
+    Architecture("llama", "llama", _rotary("n_kv_heads", "head_dim", *BIAS_FLAGS, *SCALING, **LLAMA_BLOCK)),
+    Architecture("qwen3", "qwen3", _rotary("n_kv_heads", "head_dim", "qkv_bias", **QWEN3_BLOCK)),
+    Architecture("gptneox", "gpt_neox", _rotary("rotary_share", "parallel_residual", **ALL_BIASES)),
 )
 
 
@@ -114,7 +91,7 @@ def write(checkpoint: Checkpoint, path: PathLike, dtype: str = "f32") -> None:
         _add_config(writer, checkpoint.config, architecture)
         tensors, types = _tensors(checkpoint, architecture), {}
         for name, tensor in tensors.items():
-            halved = dtype == "f16" and len(tensor.shape) == 2 and name != APART.name(POSITION_TABLE)
+            halved = dtype == "f16" and len(tensor.shape) == 2 and name != "position_embd.weight"
             types[name] = kind = np.dtype(np.float16 if halved else np.float32)
             writer.add_tensor_info(name, tensor.shape, kind, kind.itemsize * math.prod(tensor.shape))
         writer.write_header_to_file()
@@ -152,10 +129,18 @@ def _add_config(writer: "GGUFWriter", config: ModelConfig, architecture: Archite
 
 
 def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, Tensor]:
-    config = checkpoint.config
-    tensors = architecture.naming.write(checkpoint.tensors, architecture.stored(config))
+    """The family's tensors, under the names that the gguf package gives them. Every matrix is [out, in]."""
+    from gguf import MODEL_ARCH, get_tensor_name_map
+
+    config, family = checkpoint.config, FAMILIES[architecture.family]
+    naming = replace(family.naming, transposed=False, row_orders=PAIRED if architecture.name == "llama" else {})
+    names = get_tensor_name_map(MODEL_ARCH[architecture.name.upper()], config.n_layers)
+    tensors = {}
+    for name, tensor in naming.write(checkpoint.tensors, architecture.stored(config)).items():
+        module, _, kind = family.full_name(name).rpartition(".")
+        tensors[f"{names[module]}.{kind}"] = tensor
     if architecture.name == "gptneox":  # the one that cannot tie its head
-        tensors.setdefault(APART.name(HEAD_WEIGHT), tensors[APART.name(TOKEN_TABLE)])
+        tensors.setdefault("output.weight", tensors["token_embd.weight"])
     if config.rotary_scaling == "llama3":  # stored as how many times more slowly each pair turns
         unscaled = replace(config, rotary_scaling="none", rotary_factor=1)
         tensors["rope_freqs.weight"] = Tensor.of(rotary_frequencies(unscaled) / rotary_frequencies(config))

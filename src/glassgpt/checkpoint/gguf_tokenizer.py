@@ -78,9 +78,8 @@ def add_tokenizer(writer: "GGUFWriter", checkpoint: Checkpoint) -> int:
     first = next(i for i in (*tokenizer.bos_ids, named.get("bos_token", size), ends[0]) if i < count)
     writer.add_bos_token_id(first)
     writer.add_add_bos_token(bool(tokenizer.bos_ids))
-    for add, end in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
-    ):
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, end in zip(adders, ends, strict=False):
         add(end)
     if template := checkpoint.exported_template:
         writer.add_chat_template(template)

@@ -7,7 +7,7 @@ from typing import Any
 
 from glassgpt.checkpoint import foreign, hf_config, hf_folder, peft
 from glassgpt.checkpoint.families import family_of
-from glassgpt.checkpoint.hf_config import Settings
+from glassgpt.checkpoint.hf_config import Description
 from glassgpt.checkpoint.holding import added_biases
 from glassgpt.checkpoint.model import Checkpoint, check_fit, has_gpt2_vocabulary
 from glassgpt.checkpoint.naming import Naming, tie_if_equal
@@ -29,8 +29,8 @@ def read(
     """
     folder = hf_folder.current(folder)
     base = hf_folder.current(base) if base else folder
-    settings = hf_config.read(folder if (folder / hf_config.FILE).exists() else base)
-    family, config = settings.family, settings.config
+    described = hf_config.read(folder if (folder / hf_config.FILE).exists() else base)
+    family, config = described.family, described.config
     weights = weights or _open_shards(base)
     found = family.with_saved_head(weights.tensors)
     if config.tie_weights:
@@ -41,15 +41,15 @@ def read(
         found, config = adapter.merged(found, config, family)
         weights = WeightFile.joined([weights, adapter.weights])
     tensors = _named(found, family.naming_for(config), config, folder)
-    config = _without_added_biases(config, tensors, settings.added_biases)
+    config = _without_added_biases(config, tensors, described.added_biases)
     tensors = {name: tensors[name] for name in config.tensor_shapes()}
 
     check_fit(tokenizer, config)
-    settings = replace(settings, config=config, eos_ids=hf_config.read_generation_ends(folder) or settings.eos_ids)
-    tokenizer = tokenizer or _tokenizer([folder, base], settings)
+    described = replace(described, config=config, eos_ids=hf_config.read_generation_ends(folder) or described.eos_ids)
+    tokenizer = tokenizer or _tokenizer([folder, base], described)
     if config.labels and tokenizer:
         _check_last_token(tokenizer, folder)
-    checkpoint = Checkpoint.build(config, tensors, tokenizer, settings.template, weights.stamp, files=weights.files)
+    checkpoint = replace(Checkpoint.build(config, tensors, tokenizer, weights), template=described.template)
     chat = read_chat_template(folder) or read_chat_template(base)
     if not chat or chat == checkpoint.exported_template:  # the instructions' wording, written for other programs
         return checkpoint
@@ -63,9 +63,9 @@ def write(checkpoint: Checkpoint, folder: PathLike) -> None:
     family = family_of(config)
     stored = family.stored(config)
     added, ids_only = tuple(added_biases(config, stored)), isinstance(tokenizer, NoTokenizer)
-    settings = Settings(family, stored, added, tokenizer.eos_ids, checkpoint.template, ids_only)
+    described = Description(family, stored, added, tokenizer.eos_ids, checkpoint.template, ids_only)
     texts = tokenizer_texts(tokenizer, config, checkpoint.exported_template)
-    texts[hf_config.FILE] = hf_config.to_text(settings, named_ids(tokenizer, config))
+    texts[hf_config.FILE] = hf_config.to_text(described, named_ids(tokenizer, config))
     tensors = family.naming_for(config).write(checkpoint.tensors, stored)
     tensors = {family.full_name(name): tensor for name, tensor in tensors.items()}
     with saving(folder) as path:
@@ -112,11 +112,11 @@ def _check_last_token(tokenizer: Tokenizer, folder: Path) -> None:
         )
 
 
-def _tokenizer(folders: list[Path], settings: Settings) -> Tokenizer | None:
+def _tokenizer(folders: list[Path], described: Description) -> Tokenizer | None:
     """The first folder's that has one. None stands for GPT-2's."""
     for folder in dict.fromkeys(folders):
-        if tokenizer := read_tokenizer_folder(folder, settings):
+        if tokenizer := read_tokenizer_folder(folder, described):
             return tokenizer
-    if settings.family.model_type == "gpt2" and has_gpt2_vocabulary(settings.config) and not settings.ids_only:
+    if described.family.model_type == "gpt2" and has_gpt2_vocabulary(described.config) and not described.ids_only:
         return None
-    return NoTokenizer(settings.config.vocab_size, settings.eos_ids)
+    return NoTokenizer(described.config.vocab_size, described.eos_ids)

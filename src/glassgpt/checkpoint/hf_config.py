@@ -7,9 +7,9 @@ from typing import Any
 
 from glassgpt.checkpoint.families import FAMILIES, OWN_TYPE, Family
 from glassgpt.checkpoint.holding import BIAS_FLAGS, with_derived_sizes
-from glassgpt.checkpoint.text_files import read_object, read_optional_object
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError, check_int
+from glassgpt.text.reading import read_json_object
 
 FILE, GENERATION = "config.json", "generation_config.json"
 FORMAT_VERSION = 2
@@ -17,7 +17,7 @@ MAX_LABELS = 2**20
 
 
 @dataclass(frozen=True)
-class Settings:
+class Description:
     family: Family
     config: ModelConfig  # as the file has it, with any biases that were added as zeros
     added_biases: tuple[str, ...]
@@ -27,8 +27,8 @@ class Settings:
     default_ends: tuple[int, ...] = ()  # those of eos_ids that may only be left over from transformers' defaults
 
 
-def read(folder: Path) -> Settings:
-    keys, generation_ends = read_object(folder / FILE), read_generation_ends(folder)
+def read(folder: Path) -> Description:
+    keys, generation_ends = read_json_object(folder / FILE), read_generation_ends(folder)
     try:
         return _parse(keys, generation_ends)
     except GlassGPTError as error:
@@ -36,12 +36,13 @@ def read(folder: Path) -> Settings:
 
 
 def read_generation_ends(folder: Path) -> tuple[int, ...]:
-    return _ids(f"eos_token_id in {folder / GENERATION}", read_optional_object(folder / GENERATION).get("eos_token_id"))
+    path = folder / GENERATION
+    return _ids(f"eos_token_id in {path}", read_json_object(path, missing_ok=True).get("eos_token_id"))
 
 
-def to_text(settings: Settings, named_ids: dict[str, int]) -> str:
+def to_text(described: Description, named_ids: dict[str, int]) -> str:
     """`named_ids` holds the ids of bos_token and pad_token, if the tokenizer has them."""
-    family, config, eos_ids = settings.family, settings.config, settings.eos_ids
+    family, config, eos_ids = described.family, described.config, described.eos_ids
     keys = {
         "model_type": family.model_type,
         "architectures": [family.classes[bool(config.labels)]],
@@ -59,9 +60,9 @@ def to_text(settings: Settings, named_ids: dict[str, int]) -> str:
         }
     keys[OWN_TYPE] = {
         "format_version": FORMAT_VERSION if family.model_type == OWN_TYPE else 1,  # version 2 changed only that type
-        "template": settings.template,
-        "ids_only": settings.ids_only,
-        **dict.fromkeys(settings.added_biases, False),
+        "template": described.template,
+        "ids_only": described.ids_only,
+        **dict.fromkeys(described.added_biases, False),
     }
     return json.dumps(keys, indent=2) + "\n"
 
@@ -73,7 +74,7 @@ def numbered_labels(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{i}" for i in range(count))
 
 
-def _parse(keys: dict[str, Any], generation_ends: tuple[int, ...]) -> Settings:
+def _parse(keys: dict[str, Any], generation_ends: tuple[int, ...]) -> Description:
     own = keys.get(OWN_TYPE, {})
     if not isinstance(own, dict):
         raise GlassGPTError(f'"{OWN_TYPE}" must be an object')
@@ -99,13 +100,13 @@ def _parse(keys: dict[str, Any], generation_ends: tuple[int, ...]) -> Settings:
     ends = _ids("eos_token_id", keys.get("eos_token_id", family.default_end))
     defaults = () if own else tuple(i for i in ends if i in (family.default_end, FAMILIES["gpt2"].default_end))
     added = tuple(flag for flag in BIAS_FLAGS if not own.get(flag, True))
-    return Settings(family, config, added, generation_ends or ends, template, bool(own.get("ids_only")), defaults)
+    return Description(family, config, added, generation_ends or ends, template, bool(own.get("ids_only")), defaults)
 
 
 def _ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(
-        check_int(name, i, -1) for i in (value if isinstance(value, list) else [] if value is None else [value])
-    )
+    if value is None:
+        return ()
+    return tuple(check_int(name, i, -1) for i in (value if isinstance(value, list) else [value]))
 
 
 def _labels(keys: dict[str, Any]) -> tuple[Any, ...]:

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 from glassgpt.checkpoint import hf_config
 from glassgpt.checkpoint.families import FAMILIES
-from glassgpt.checkpoint.text_files import read_object
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import atomic, model_files, scratch, set_access, unwinding_on_signals
+from glassgpt.text.reading import read_json_object
 
 WEIGHTS = "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -38,7 +38,7 @@ def shards(path: Path) -> list[str]:
     """The names of the files that one of WEIGHT_FILES stands for."""
     if path.suffix != ".json":
         return [path.name]
-    names = read_object(path).get("weight_map")
+    names = read_json_object(path).get("weight_map")
     if not names or not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise GlassGPTError(f"{path} has no weight_map from tensors to files; download or save the model again")
     for name in names.values():
@@ -70,7 +70,7 @@ def _versions(folder: Path) -> list[object]:
     return [(path, status.st_ino, status.st_size, status.st_mtime_ns) for path, status in statuses.items()]
 
 
-def check_replaceable(folder: Path) -> None:
+def check_savable(folder: Path) -> None:
     """Refuse a folder in which a save would replace, or be mixed with, files that are not one model of a known kind."""
     config, files = current(folder) / hf_config.FILE, model_files(folder)
     if folder.exists() and not folder.is_dir():
@@ -81,7 +81,7 @@ def check_replaceable(folder: Path) -> None:
         raise GlassGPTError(
             f"{files[0]} has no config.json beside it, and saving would replace it; choose another folder"
         )
-    if config.exists() and read_object(config).get("model_type") not in tuple(FAMILIES):
+    if config.exists() and read_json_object(config).get("model_type") not in tuple(FAMILIES):
         raise GlassGPTError(
             f"{config} is not of a model that glassgpt runs, and saving would replace it; choose another folder"
         )
@@ -92,7 +92,7 @@ def replace_model(folder: Path, texts: dict[str, str], weights: str, write_weigh
 
     A file that is a link is itself replaced, since what it leads to belongs to another model.
     """
-    check_replaceable(folder)
+    check_savable(folder)
     with _locked(folder), scratch(folder) as work:
         _finish(folder, work)
         (new := work / STAGE).mkdir()

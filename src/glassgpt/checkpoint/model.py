@@ -12,6 +12,7 @@ from glassgpt.backend import Floats
 from glassgpt.checkpoint import hub
 from glassgpt.checkpoint.tensor import Tensor, check_shapes, common_dtype
 from glassgpt.checkpoint.tokenizer_files import read_tokenizer_folder
+from glassgpt.checkpoint.weight_files import WeightFile
 from glassgpt.config import POSITION_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError
 from glassgpt.template import chat_source
@@ -29,9 +30,8 @@ class Checkpoint:
     stamp: str | None = None  # changes whenever the weight files or the config do; None for a model in memory
     chat_template: str | None = None  # Jinja source
     files: tuple[Path, ...] = ()  # those that the weights are read from
-    difference: str | None = (
-        None  # how a user's own module differs; of its config, only the sizes of ids and logits hold
-    )
+    # How a user's own module differs. Of its config, only the sizes of ids and logits then hold.
+    difference: str | None = None
 
     @classmethod
     def build(
@@ -39,14 +39,13 @@ class Checkpoint:
         config: ModelConfig,
         tensors: dict[str, Tensor],
         tokenizer: Tokenizer | None,
-        template: dict[str, str] | None = None,
-        stamp: str | None = None,
-        chat_template: str | None = None,
-        files: tuple[Path, ...] = (),
+        source: WeightFile | None = None,
     ) -> "Checkpoint":
-        """Check the tensors against the config."""
+        """Check the tensors against the config. `source` is what they were read from."""
         check_shapes(tensors, config.tensor_shapes())
-        return cls(config, tensors, tokenizer, template, stamp and f"{stamp} {config}", chat_template, files)
+        if source is None:
+            return cls(config, tensors, tokenizer)
+        return cls(config, tensors, tokenizer, stamp=f"{source.stamp} {config}", files=source.files)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -50,7 +50,8 @@ class Naming:
     def read(self, found: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
         """Give a file's tensors our names. A missing, extra or misshapen one is refused under the file's name."""
         groups = self.groups(config)
-        check_shapes(found, {name: _stacked(parts)[:: -1 if self.flips(name) else 1] for name, parts in groups.items()})
+        shapes = {name: _stacked(parts) for name, parts in groups.items()}
+        check_shapes(found, {name: shape[::-1] if self.flips(name) else shape for name, shape in shapes.items()})
         tensors: dict[str, Tensor] = {}
         for name, parts in groups.items():
             whole, start = found[name].transposed() if self.flips(name) else found[name], 0

@@ -20,12 +20,12 @@ from glassgpt.checkpoint.hub import SHORT_NAMES
 from glassgpt.checkpoint.model import Checkpoint
 from glassgpt.checkpoint.naming import Shapes
 from glassgpt.checkpoint.tensor import Tensor, check_shapes
-from glassgpt.checkpoint.text_files import read_object
 from glassgpt.checkpoint.tokenizer_files import tokenizer_texts
 from glassgpt.checkpoint.weight_files import WeightFile, open_weights, write_safetensors
 from glassgpt.config import HEAD_WEIGHT, TOKEN_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError, check_number
 from glassgpt.files import PathLike, saving
+from glassgpt.text.reading import read_json_object
 
 PREFIX = "base_model.model."
 # The settings that are followed here, or that change nothing once an adapter is trained. Any other must be off.
@@ -42,7 +42,7 @@ Change = tuple[Floats, Floats]  # down [rank, in] and up [out, rank]; a layer's 
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    settings = read_object(path := folder / ADAPTER)
+    settings = read_json_object(path := folder / ADAPTER)
     unknown = [key for key, value in settings.items() if value and key not in UNDERSTOOD]
     if settings.get("init_lora_weights", True) not in PLAIN_STARTS:
         unknown = ["init_lora_weights"]
@@ -73,10 +73,8 @@ class Adapter:
     @classmethod
     def read(cls, folder: Path) -> "Adapter":
         settings = read_settings(folder)
-        path = next(
-            (folder / name for name in ADAPTER_WEIGHT_FILES if (folder / name).exists()), folder / ADAPTER_WEIGHTS
-        )
-        weights = open_weights(path)
+        name = next((name for name in ADAPTER_WEIGHT_FILES if (folder / name).exists()), ADAPTER_WEIGHTS)
+        weights = open_weights(folder / name)
         return cls(settings, replace(weights, stamp=f"{weights.stamp} {settings}"))
 
     def merged(
@@ -93,7 +91,7 @@ class Adapter:
                 whole[name.replace(".base_layer.", ".")] = tensor
         if config.tie_weights and table in found:
             # A table that is saved by itself is the one that the head shares, unless PEFT trained a copy of it.
-            copied = any(table.startswith(f"{str(name).rpartition('.')[2]}.") for name in self._list("modules_to_save"))
+            copied = self._copied(table.removesuffix(".weight"))
             found[head] = found[table] if copied else whole.get(table, found[table])
         scores = whole.get(f"{CLASSIFIER_HEAD}.weight")
         if unknown := sorted(name for name in whole.keys() - found.keys() if whole[name] is not scores):
@@ -117,13 +115,15 @@ class Adapter:
         rows = found[table].shape[0] if table in whole and found[table].shape else config.vocab_size
         return found, replace(config, tie_weights=tied, vocab_size=rows)
 
-    def _list(self, key: str) -> list[Any]:
-        return value if isinstance(value := self.settings.get(key), list) else []
+    def _copied(self, module: str) -> bool:
+        names = self.settings.get("modules_to_save")
+        return isinstance(names, list) and any(str(name).rpartition(".")[2] == module for name in names)
 
     def _changed(self, weight: Tensor, parts: dict[str, Tensor], module: str) -> Tensor:
         """`weight` is [out, in]."""
         down, up = (TABLE_DOWN, TABLE_UP) if TABLE_DOWN in parts else (DOWN, UP)
-        rank, (outputs, inputs) = max([1, *parts[down].shape[:1]]) if down in parts else 1, weight.shape
+        outputs, inputs = weight.shape
+        rank = max([1, *parts[down].shape[:1]]) if down in parts else 1  # a missing or empty one is refused below
         shapes: Shapes = {down: (rank, inputs), up: (outputs, rank)}
         if self.settings.get("use_dora"):
             shapes[MAGNITUDE] = (outputs,)
@@ -168,9 +168,10 @@ def write(checkpoint: Checkpoint, folder: PathLike, changes: Mapping[str, Change
     if config.labels:
         tensors[f"{CLASSIFIER_HEAD}.weight"] = Tensor.of(checkpoint.array(HEAD_WEIGHT))
 
-    name, _, revision = (
-        (str(Path(base).resolve()), "", "") if hf_folder.has_model(Path(base)) else str(base).partition("@")
-    )
+    if hf_folder.has_model(Path(base)):
+        name, revision = str(Path(base).resolve()), ""
+    else:
+        name, _, revision = str(base).partition("@")
     rank = min(ranks.values(), default=1)
     others = {module: own for module, own in ranks.items() if own != rank}
     settings = {

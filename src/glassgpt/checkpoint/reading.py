@@ -12,12 +12,12 @@ from glassgpt.checkpoint.families import OWN_TYPE
 from glassgpt.checkpoint.families.gpt2 import GPT2
 from glassgpt.checkpoint.model import Checkpoint
 from glassgpt.checkpoint.naming import OWN
-from glassgpt.checkpoint.text_files import read_optional_object
 from glassgpt.checkpoint.tokenizer_files import WHOLE, read_tokenizer_file, read_tokenizer_folder
 from glassgpt.checkpoint.weight_files import open_weights
 from glassgpt.config import HEAD_WEIGHT, QUERIES, TOKEN_TABLE, ModelConfig, in_block
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import WEIGHT_SUFFIXES, PathLike, model_files
+from glassgpt.text.reading import read_json_object
 from glassgpt.tokenizer import Tokenizer
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth")
@@ -26,11 +26,14 @@ HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 REVISION = re.compile(r"\w[\w.+-]{0,95}(/\w[\w.+-]{0,95}){0,4}", re.ASCII)
 
 
-def read_checkpoint(source: PathLike, tokenizer: Tokenizer | None = None, heads: int | None = None) -> Checkpoint:
-    path = local_path(source) or hub.download(str(source), tokenizer=tokenizer is None)
+def read_checkpoint(
+    source: PathLike, tokenizer: Tokenizer | PathLike | None = None, heads: int | None = None
+) -> Checkpoint:
+    own = None if tokenizer is None else read_tokenizer(tokenizer)
+    path = local_path(source) or hub.download(str(source), tokenizer=own is None)
     if path.is_dir():
-        return hf_folder.read_steadily(path, lambda: _read_folder(path, tokenizer, heads))
-    return hf_folder.read_steadily(path.parent, lambda: _read_file(path, tokenizer, heads))
+        return hf_folder.read_steadily(path, lambda: _read_folder(path, own, heads))
+    return hf_folder.read_steadily(path.parent, lambda: _read_file(path, own, heads))
 
 
 def read_config(source: PathLike, heads: int | None = None) -> ModelConfig:
@@ -42,7 +45,12 @@ def read_config(source: PathLike, heads: int | None = None) -> ModelConfig:
     return read_checkpoint(source, heads=heads).config
 
 
-def read_tokenizer(source: PathLike) -> Tokenizer:
+def read_tokenizer(source: Tokenizer | PathLike) -> Tokenizer:
+    if isinstance(source, Tokenizer):
+        return source
+    if not isinstance(source, str | os.PathLike):  # such as transformers' or tiktoken's
+        cure = "name a hub model such as gpt2, or save it and name its folder or tokenizer.json"
+        raise GlassGPTError(f"`tokenizer` is a name or a path, not {type(source).__name__}; {cure}")
     path = local_path(source) or hub.download(str(source), weights=False)
     if not path.is_dir():
         return read_tokenizer_file(path)
@@ -70,21 +78,23 @@ def local_path(source: PathLike) -> Path | None:
     exists = text != "" and os.path.exists(path)  # noqa: PTH110
     if source in hub.SHORT_NAMES:
         # The book has its readers download TensorFlow's files to a folder called gpt2.
-        return (
-            path if path.is_dir() and (hf_folder.has_model(path) or model_files(path) or _checkpoints(path)) else None
-        )
+        holds_model = path.is_dir() and (hf_folder.has_model(path) or model_files(path) or _checkpoints(path))
+        return path if holds_model else None
     if exists:
         return path
     name, pinned, revision = text.partition("@")
-    owned = (
-        HUB_NAME.fullmatch(name) and not Path(name).parent.is_dir() and Path(name).suffix.lower() not in FILE_SUFFIXES
-    )
-    if isinstance(source, str) and (owned or name in hub.SHORT_NAMES) and (not pinned or REVISION.fullmatch(revision)):
+    if isinstance(source, str) and _is_hub_name(name) and (not pinned or REVISION.fullmatch(revision)):
         return None
     raise GlassGPTError(
         f"there is no file or folder {text!r:.300}; check the path, "
         f"or name a hub model as owner/name, owner/name@revision or one of {', '.join(hub.SHORT_NAMES)}"
     )
+
+
+def _is_hub_name(name: str) -> bool:
+    if not HUB_NAME.fullmatch(name):
+        return name in hub.SHORT_NAMES
+    return not Path(name).parent.is_dir() and Path(name).suffix.lower() not in FILE_SUFFIXES
 
 
 def _checkpoints(folder: Path) -> list[Path]:
@@ -122,7 +132,7 @@ def _base(folder: Path, tokenizer: bool) -> Path | None:
 def _is_own_save(path: Path) -> bool:
     """Whether these are the weights of a folder of glassgpt's own type, which has a state dict's names."""
     config = path.with_name(hf_config.FILE)
-    return path.name == hf_folder.WEIGHTS and read_optional_object(config).get("model_type") == OWN_TYPE
+    return path.name == hf_folder.WEIGHTS and read_json_object(config, missing_ok=True).get("model_type") == OWN_TYPE
 
 
 def _read_file(path: Path, tokenizer: Tokenizer | None, heads: int | None) -> Checkpoint:

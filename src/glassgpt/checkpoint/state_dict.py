@@ -28,12 +28,14 @@ def read(
 
     # GPT-2's relatives pad the vocabulary for speed. The real tokens are to share all the probability.
     size = config.vocab_size
-    if config.positions == "learned":
-        size = tokenizer.size if tokenizer else GPT2_VOCABULARY if has_gpt2_vocabulary(config) else size
+    if config.positions == "learned" and tokenizer:
+        size = tokenizer.size
+    elif has_gpt2_vocabulary(config) and not tokenizer:
+        size = GPT2_VOCABULARY
     by_token = (TOKEN_TABLE, *(() if config.labels else config.head.shapes()))
     tensors |= {name: tensors[name].rows(0, size) for name in by_token if name in tensors}
     config = replace(config, vocab_size=size, tie_weights=tied)
-    return Checkpoint.build(config, tensors, tokenizer, stamp=weights.stamp, files=weights.files)
+    return Checkpoint.build(config, tensors, tokenizer, weights)
 
 
 def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: dict[str, Any]) -> ModelConfig:
@@ -49,7 +51,9 @@ def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: d
     first = {role: next(iter(projection.parts)) for role, projection in like.matrices.items()}
     vocabulary, width = matrix(TOKEN_TABLE)
     _, attention = matrix(in_block(0, f"{first['out_proj']}.weight"))
-    if heads is None and not (attention == width and (heads := GPT2_HEADS.get(width))):
+    if heads is None and attention == width:
+        heads = GPT2_HEADS.get(width)
+    if heads is None:
         raise GlassGPTError("this checkpoint does not record its number of attention heads; give it with `heads`")
     if attention % check_int("heads", heads, 1):
         raise GlassGPTError(f"an attention width of {attention} cannot be split into {heads} heads; check `heads`")
@@ -66,9 +70,8 @@ def _infer(found: dict[str, Tensor], naming: Naming, heads: int | None, known: d
     if known.get("positions") != "rotary":
         inferred["context_length"] = matrix(POSITION_TABLE)[0]
     biases = {"qkv_bias": first["qkv"], "out_bias": first["out_proj"], "ff_bias": first["widen"]}
-    for flag, ours in (
-        {flag: f"{module}.bias" for flag, module in biases.items()} | {"norm_bias": "norm1.shift"}
-    ).items():
+    biases = {flag: f"{module}.bias" for flag, module in biases.items()} | {"norm_bias": "norm1.shift"}
+    for flag, ours in biases.items():
         ending = naming.name(in_block(0, ours)).removeprefix(f"{naming.blocks}.0")
         inferred[flag] = any(name.endswith(ending) for name in found)
     if inferred["head_bias"] and 1 < (outputs := matrix(HEAD_WEIGHT)[0]) < vocabulary:

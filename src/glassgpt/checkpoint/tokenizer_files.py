@@ -1,6 +1,5 @@
 """Tokenizers and chat templates on disk: Hugging Face's files, and nanoGPT's meta.pkl."""
 
-import io
 import json
 import pickle
 import re
@@ -13,19 +12,15 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from glassgpt.checkpoint import foreign
-from glassgpt.checkpoint.hf_config import Settings
-from glassgpt.checkpoint.text_files import read_bytes, read_object, read_optional_object, read_text
+from glassgpt.checkpoint.hf_config import Description
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
+from glassgpt.text.reading import read_json_object, read_text
 from glassgpt.tokenizer import END_OF_TEXT, NoTokenizer, Tokenizer
 
 WHOLE, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
-SETTINGS, SPECIAL, ADDED, CHAT = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
+SETTINGS, CHAT = "tokenizer_config.json", "chat_template.jinja"
+SPECIAL, ADDED = "special_tokens_map.json", "added_tokens.json"
 PICKLE = re.compile(rb"\x80[\x02-\x05]")
 # How Qwen splits a text before merging. Llama 3 takes up to three digits at once.
 QWEN_SPLIT = (
@@ -33,7 +28,7 @@ QWEN_SPLIT = (
 )
 
 
-def read_tokenizer_folder(folder: Path, model: Settings | None = None) -> Tokenizer | None:
+def read_tokenizer_folder(folder: Path, model: Description | None = None) -> Tokenizer | None:
     """Return None if the folder has no tokenizer."""
     for name in (WHOLE, VOCABULARY):
         if (folder / name).exists():
@@ -42,18 +37,21 @@ def read_tokenizer_folder(folder: Path, model: Settings | None = None) -> Tokeni
     return None
 
 
-def read_tokenizer_file(path: Path, model: Settings | None = None) -> Tokenizer:
+def read_tokenizer_file(path: Path, model: Description | None = None) -> Tokenizer:
     """Read a tokenizer.json or a vocab.json, each with the files beside it, or a meta.pkl."""
     with _parsing(path):
         settings = _read_settings(path.parent) if path.name in (WHOLE, VOCABULARY, MERGES) else {}
         if path.name in (VOCABULARY, MERGES):
-            inner = _from_pieces(
-                path.parent, settings.get("tokenizer_class") or (model and model.family.model_type), settings
-            )
+            kind = settings.get("tokenizer_class") or (model and model.family.model_type)
+            inner = _from_pieces(path.parent, kind, settings)
         else:
             foreign.check_not_foreign([path])
-            if PICKLE.match(data := read_bytes(path)):
-                return _from_alphabet(_PlainData(io.BytesIO(data)).load(), path)
+            with path.open("rb") as file:
+                start = file.peek(16)[:16]
+                if PICKLE.match(start):
+                    return _from_alphabet(_PlainData(file).load(), path)
+            if path.suffix.lower() != ".json" and b"{" not in start:
+                raise GlassGPTError(f"{path} is not a {WHOLE}, a {VOCABULARY} or a meta.pkl; name one of those")
             inner = _from_whole(path)
         named = _add_tokens(inner, settings, path.parent)
         if settings.get("add_bos_token") and "bos_token" in named and path.name != WHOLE:
@@ -65,7 +63,7 @@ def read_tokenizer_file(path: Path, model: Settings | None = None) -> Tokenizer:
 def read_chat_template(folder: Path) -> str | None:
     if (folder / CHAT).exists():
         return read_text(folder / CHAT)
-    source = read_optional_object(folder / SETTINGS).get("chat_template")
+    source = read_json_object(folder / SETTINGS, missing_ok=True).get("chat_template")
     if isinstance(source, list):  # the others are for tools and the like
         source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
     if source is not None and not isinstance(source, str):
@@ -113,16 +111,14 @@ def _parsing(path: Path) -> Iterator[None]:
 
 def _read_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, or the two files that it has replaced."""
-    settings = read_optional_object(folder / SETTINGS)
+    settings = read_json_object(folder / SETTINGS, missing_ok=True)
     if "added_tokens_decoder" in settings:
         return settings
-    added = {i: {"content": text} for text, i in read_optional_object(folder / ADDED).items()}
-    return settings | read_optional_object(folder / SPECIAL) | {"added_tokens_decoder": added}
+    added = {i: {"content": text} for text, i in read_json_object(folder / ADDED, missing_ok=True).items()}
+    return settings | read_json_object(folder / SPECIAL, missing_ok=True) | {"added_tokens_decoder": added}
 
 
 def _from_whole(path: Path) -> tokenizers.Tokenizer:
-    if path.suffix.lower() != ".json" and b"{" not in read_bytes(path)[:16]:
-        raise GlassGPTError(f"{path} is not a {WHOLE}, a {VOCABULARY} or a meta.pkl; name one of those")
     text = read_text(path)
     if version := re.match(r'\s*\{\s*"version"\s*:\s*"([2-9]\.\d+)"', text):
         raise GlassGPTError(
@@ -134,8 +130,8 @@ def _from_whole(path: Path) -> tokenizers.Tokenizer:
 
 def _from_pieces(folder: Path, kind: object, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     """`kind` is transformers' class of tokenizer or type of model, which decides the steps before merging."""
-    vocabulary, merges = read_object(folder / VOCABULARY), []
-    for number, line in enumerate(re.split("\r\n?|\n", read_text(folder / MERGES)), 1):
+    vocabulary, merges = read_json_object(folder / VOCABULARY), []
+    for number, line in enumerate(read_text(folder / MERGES).split("\n"), 1):
         if (pair := line.split()) and pair[0] != "#version:":
             if len(pair) != 2 or not all(token in vocabulary for token in (*pair, "".join(pair))):
                 raise GlassGPTError(f"line {number} of {folder / MERGES} is no pair of tokens from {VOCABULARY}")
@@ -180,7 +176,7 @@ def _add_tokens(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: P
     return {role: text for role, text in named.items() if text in known}
 
 
-def _end_ids(inner: tokenizers.Tokenizer, named: dict[str, str], model: Settings | None) -> list[int]:
+def _end_ids(inner: tokenizers.Tokenizer, named: dict[str, str], model: Description | None) -> list[int]:
     """The model's end tokens, or else the tokenizer's. A default id that is a piece of a word was never chosen."""
     own, added = inner.token_to_id(named.get("eos_token", END_OF_TEXT)), inner.get_added_tokens_decoder()
     ends = [i for i in (model.eos_ids if model else ()) if 0 <= i < 2**32 and inner.id_to_token(i) is not None]

@@ -58,9 +58,9 @@ def open_weights(path: Path) -> WeightFile:
 
 def write_safetensors(tensors: dict[str, Tensor], path: Path, **settings: Any) -> None:
     """Write tensors one at a time. The library's writer needs them all in memory at once."""
-    header: dict[str, Any] = {
-        "__metadata__": {"format": "pt"} | ({"glassgpt": json.dumps(settings)} if settings else {})
-    }
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    if settings:
+        header["__metadata__"]["glassgpt"] = json.dumps(settings)
     end, codes = 0, {dtype: code for code, dtype in FLOATS.items()}
     for name, tensor in tensors.items():
         start, end = end, end + _numpy_type(tensor.dtype).itemsize * math.prod(tensor.shape)
@@ -93,7 +93,7 @@ def _open(path: Path, status: os.stat_result) -> tuple[dict[str, Tensor], Mappin
     if start.startswith(b"version https://git-lfs"):
         raise GlassGPTError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
     if start.startswith(b"GGUF"):
-        raise GlassGPTError(f"{path} is a GGUF file, which glassgpt only writes; open the model it was made from")
+        raise GlassGPTError(f"{path} is {foreign.OTHERS['*.gguf']}")
     if start[4:9] == b"\0\0\0\0{":
         return _open_safetensors(path, status)
     if TORCH.match(start):

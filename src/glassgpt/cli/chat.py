@@ -17,10 +17,11 @@ from glassgpt.decoding.sampling import Sampling
 from glassgpt.errors import GlassGPTError
 from glassgpt.results import Generation
 from glassgpt.template import Turns
-from glassgpt.text.reading import read_lines
+from glassgpt.text.reading import read_chunks, split_lines
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HELP = "Ctrl-C stops an answer. End a line with \\ to go on. /clear starts again, and /exit or Ctrl-D leaves."
+END_KEY = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
+HELP = f"Ctrl-C stops an answer. End a line with \\ to go on. /clear starts again, and /exit or {END_KEY} leaves."
 
 
 def command(
@@ -45,7 +46,7 @@ def command(
     if typed:
         lm.warm_up()
         terminal.note(HELP)
-    for message in join_continued(typed_lines() if typed else read_lines("-", encoding)):
+    for message in join_continued(typed_lines() if typed else split_lines(read_chunks("-", encoding))):
         if message == "/exit":
             break
         if message == "/clear":
@@ -77,11 +78,13 @@ class Conversation:
         with closing(self.lm.prepare(ids, replace(self.sampling, max_tokens=room))) as stream:
             try:
                 for piece in stream:
-                    terminal.write(piece if show else "")
+                    if show:
+                        terminal.write(piece)
             except KeyboardInterrupt as interrupt:
                 if not stoppable or type(interrupt) is not KeyboardInterrupt:  # not Ctrl-C, but a signal to end
                     raise
-        terminal.write(("\n\n" if stoppable else "\n") if show else "")
+        if show:
+            terminal.write("\n\n" if stoppable else "\n")
         self.turns = [*turns, {"role": "assistant", "content": stream.result.text}]
         return stream.result
 
@@ -105,16 +108,18 @@ def typed_lines() -> Iterator[str | None]:
         import_module("readline")
     while True:
         try:
-            # With the output in a file, the prompt still belongs on the screen.
-            print("" if sys.stdout.isatty() else "> ", end="", file=sys.stderr, flush=True)
-            yield input("> " if sys.stdout.isatty() else "")
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:  # with the output in a file, the prompt still belongs on the screen
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield input()
         except EOFError:
             print(file=sys.stderr)
             return
         except KeyboardInterrupt as interrupt:
             if type(interrupt) is not KeyboardInterrupt:
                 raise
-            terminal.note("  (/exit or Ctrl-D leaves)")
+            terminal.note(f"  (/exit or {END_KEY} leaves)")
             yield None
 
 
@@ -125,8 +130,9 @@ def join_continued(lines: Iterator[str | None]) -> Iterator[str]:
         held = "" if line is None else held + line.removesuffix("\n")
         if held.endswith("\\"):
             held = held[:-1] + "\n"
-        else:
-            yield from [held.strip()] if held.strip() else []
-            held = ""
+            continue
+        if held.strip():
+            yield held.strip()
+        held = ""
     if held.strip():
         yield held.strip()

@@ -10,7 +10,7 @@ from glassgpt.files import PathLike
 from glassgpt.text.formats import SUFFIXES
 from glassgpt.text.reading import suffix_of
 
-MODEL_FILES = ("*.safetensors", "pytorch_model*.bin")
+WEIGHTS = ("*.safetensors", "pytorch_model*.bin")  # a folder with these is a saved model, and its files are no data
 SYSTEM_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # nobody meant these to be there
 
 
@@ -27,8 +27,8 @@ def find_files(paths: Iterable[PathLike], leave_out: Iterable[PathLike] = ()) ->
         if search.readable == before:
             raise GlassGPTError(f"{path} has no {', '.join(SUFFIXES)} file; name the files themselves")
     for reason, skipped in search.skipped.items():
-        examples = ", ".join(repr(str(path)) for path in skipped[:3]) + ", ..." * (len(skipped) > 3)
-        warn(f"left out {len(skipped):,} {reason}: {examples}")
+        examples = ", ".join(repr(str(path)) for path in skipped[:3])
+        warn(f"left out {len(skipped):,} {reason}: {examples}{', ...' if len(skipped) > 3 else ''}")
     return search.files
 
 
@@ -43,9 +43,8 @@ class _Search:
         identity = _identity(path)
         if identity in self.leave_out or identity in self.seen:
             self.readable += 1
-            self.skipped["that this run has another use for" if identity in self.leave_out else "met twice"].append(
-                path
-            )
+            why = "that this run has another use for" if identity in self.leave_out else "met twice"
+            self.skipped[why].append(path)
             return
         self.seen.add(identity)
         if path.is_file():
@@ -69,7 +68,7 @@ def _reason_to_skip(path: Path) -> str | None:
     if path.name.startswith("."):
         return "for being hidden"
     if path.is_dir():
-        return "for holding a saved model" if any(any(path.glob(pattern)) for pattern in MODEL_FILES) else None
+        return "for holding a saved model" if any(any(path.glob(pattern)) for pattern in WEIGHTS) else None
     if not path.is_file():
         return "for being no regular file"
     return None if suffix_of(path) in SUFFIXES else "for the suffix"

@@ -1,15 +1,13 @@
 """A file, a folder, a pipe or Python's own rows, as texts or records. Every command reads through here."""
 
-import math
 import os
-import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
-from glassgpt.errors import GlassGPTError, check_choice, require, warn
+from glassgpt.errors import GlassGPTError, check_choice, warn
 from glassgpt.files import PathLike
 from glassgpt.flags import Flag
 from glassgpt.text.folders import find_files
@@ -18,13 +16,13 @@ from glassgpt.text.json_rows import JsonReader
 from glassgpt.text.reading import name_of, read_chunks, split_lines
 from glassgpt.text.records import Record, blame
 from glassgpt.text.tables import fold, read_table
+from glassgpt.text.typed_rows import PYTHON_ROWS, parquet_rows, python_rows
 from glassgpt.tokenizer import Tokenizer
 
 Source = PathLike | Iterable[Any]  # a path, "-" for standard input, or rows: dicts, strings or a data frame
 
 TEXT_FIELDS = ("text", "sentence")
 CONTEXT_FIELDS = ("context", "ctx", "prompt", "prefix", "instruction", "input", "system", "messages", "passage")
-PYTHON_ROWS = "the data"  # in messages
 HEAD = 1 << 14  # characters that show a file's format
 
 
@@ -32,10 +30,14 @@ HEAD = 1 << 14  # characters that show a file's format
 class Reading:
     """How to read an input."""
 
-    field: Annotated[str | None, Flag("The field of each row that holds the text.")] = None
-    lines: Annotated[bool, Flag("Each line is a text of its own.")] = False
+    field: Annotated[str | None, Flag("The field or column that holds the text.")] = None
+    lines: Annotated[bool, Flag("Take each line as a text of its own.")] = False
     read_as: Annotated[
-        str | None, Flag("text, json, csv, tsv or parquet; or for a table, quoted or unquoted.  [default: by name]")
+        str | None,
+        Flag(
+            "Read files as text, json, csv, tsv or parquet. For a table, quoted or unquoted says whether quotes "
+            "enclose its cells.  [default: by suffix]"
+        ),
     ] = None
     encoding: Annotated[str, Flag("The encoding of input that has no byte-order mark.")] = "utf-8"
 
@@ -67,7 +69,7 @@ def read_items(
 ) -> Iterator[Record | Text]:
     """Yield the rows, skipping blank ones, or else each file's plain text. A table's header names one of `columns`."""
     if not isinstance(source, str | os.PathLike):
-        yield from _python_rows(source)
+        yield from python_rows(source)
         return
     if source != "-" and Path(source).is_dir():
         for path in find_files([source]):
@@ -75,7 +77,7 @@ def read_items(
         return
     format = reading.read_as or named_format(source)
     if format == "parquet":
-        yield from _parquet_rows(source)
+        yield from parquet_rows(source)
         return
     chunks, head = read_chunks(source, reading.encoding), ""
     needs_rows = needs_rows or reading.field is not None
@@ -122,17 +124,19 @@ def read_texts(
     empty = False
     for item in read_items(source, reading, names, needs_rows):
         if isinstance(item, Text):
-            yield from _lines(item, keep_indent) if reading.lines or by_line else [item]
+            if reading.lines or by_line:
+                yield from _lines(item, keep_indent)
+            else:
+                yield item
             continue
         if reading.lines:
-            raise item.error(
-                "this is a row of fields; drop `lines`, or add `read_as='text'` to take each line as it is"
-            )
+            cure = "drop `lines`, or add `read_as='text'` to take each line as it is"
+            raise item.error(f"this is a row of fields; {cure}")
         if (name := item.only(*names, cure="name one with `field`")) is None:
             cure = "name the field with `field`, or add a header row"
             raise item.error(f"there is no field {' or '.join(map(repr, names))}, only {item.listing}; {cure}")
-        for other in item.unused(name, *used) if reading.field is None else ():
-            if fold(other) in CONTEXT_FIELDS and other not in unused:
+        for other in item.unused(name, *used):
+            if reading.field is None and fold(other) in CONTEXT_FIELDS and other not in unused:
                 unused.add(other)
                 warn(f"{item.where}: the model reads {name!r} alone, without {other!r}; say so with `field`")
         if fold(name) in lists:
@@ -174,35 +178,3 @@ def _lines(whole: Text, keep_indent: bool) -> Iterator[Text]:
     for number, line in enumerate(split_lines(whole.chunks), 1):
         if text := line.rstrip() if keep_indent else line.strip():
             yield Text([text], Record(whole.path, number, {}))
-
-
-def _python_rows(rows: Any) -> Iterator[Record]:
-    if hasattr(rows, "columns") and hasattr(rows, "to_dict"):  # pandas
-        rows = rows.to_dict("records")
-    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
-        raise GlassGPTError(f"give a path, or a list of rows or texts, not {type(rows).__name__}")
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping | str):
-            raise GlassGPTError(f"{PYTHON_ROWS}, row {number}: a row is a dict or a string, not {reprlib.repr(row)}")
-        fields = {"text": row} if isinstance(row, str) else {str(name): _plain(row[name]) for name in row}
-        yield Record(PYTHON_ROWS, number, fields, "rows")
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's values as Python's, and pandas's missing value as None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
-def _parquet_rows(path: PathLike) -> Iterator[Record]:
-    require("pyarrow", "parquet", "reading Parquet")
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        # Opened here, because pyarrow would take some names for addresses.
-        with open(path, "rb") as stream, parquet.ParquetFile(stream) as file:  # noqa: PTH123
-            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=256))
-            yield from (Record(path, number, fields, "rows") for number, fields in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise GlassGPTError(f"cannot read {name_of(path)} as Parquet: {' '.join(str(error).split())}") from None

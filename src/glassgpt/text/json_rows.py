@@ -11,8 +11,6 @@ from glassgpt.errors import GlassGPTError
 from glassgpt.files import PathLike
 from glassgpt.text.reading import MAX_RECORD, error_at
 
-Row = tuple[int, dict[str, Any]]  # the line where it starts, and its fields
-
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joining files leaves byte-order marks between records
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _OPENING = re.compile(rf"\s*+(?:(?:\[\s*+)?\{{\s*+{_STRING}\s*+:|\[\s*+{_STRING}\s*+[,\]])")
@@ -31,7 +29,8 @@ class JsonReader:
         self.buffer, self.at, self.line = "", 0, 1
         self.decoder = json.JSONDecoder(object_pairs_hook=self._object)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield the line where each row starts, and its fields."""
         if not self._take("["):
             while self._peek():
                 yield self._row()
@@ -43,7 +42,7 @@ class JsonReader:
         if self._peek():
             raise error_at(self.path, self.line, "text follows the array; use one array, or one object on each line")
 
-    def _row(self) -> Row:
+    def _row(self) -> tuple[int, dict[str, Any]]:
         if self._peek() not in ("{", '"'):
             found = repr(self.buffer[self.at : self.at + 20]) if self._peek() else "the end of the file"
             raise error_at(self.path, self.line, f'expected a JSON object such as {{"text": "..."}}, not {found}')
@@ -81,8 +80,8 @@ class JsonReader:
         return match[0]
 
     def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self.at += found
+        if found := self._peek() == character:
+            self.at += 1
         return found
 
     def _advance(self, to: int) -> None:

@@ -17,24 +17,29 @@ from glassgpt.errors import GlassGPTError
 from glassgpt.files import PathLike
 
 MAX_RECORD = 1 << 26  # characters in a row or a cell
+MAX_WHOLE = 1 << 27  # in a file that is read at once, such as a config, a tokenizer or a prompt
 
 
-def read_chunks(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
-    """Yield a file's text in pieces, with line ends as \\n. A byte-order mark overrides `encoding`; "-" is stdin."""
-    codec, newlines = _find_codec(encoding), io.IncrementalNewlineDecoder(None, translate=True)
+def read_chunks(path: PathLike, encoding: str | None = None) -> Iterator[str]:
+    """Yield a file's text in pieces, with line ends as \\n. A byte-order mark overrides `encoding`; "-" is stdin.
+
+    Without an `encoding`, this is a file for which users cannot name one, and it is UTF-8.
+    """
+    codec, newlines = _codec(encoding or "utf-8"), io.IncrementalNewlineDecoder(None, translate=True)
     try:
         with _open(path) as file:
             # With `read`, a signal that came between two reads of a stalled pipe would wait for more input.
             pieces, _ = webencodings.iter_decode(iter(lambda: file.read1(1 << 16), b""), codec, errors="strict")
             for piece in pieces:
                 if "\0" in piece:
-                    raise _binary(path)
+                    problem = "holds NUL bytes, so it is binary data, or UTF-16 without a byte-order mark"
+                    raise GlassGPTError(f"{name_of(path)} {problem}; save it as UTF-8 text")
                 yield newlines.decode(piece)
-    except UnicodeError as error:
-        if b"\0" in getattr(error, "object", b""):
-            raise _binary(path) from None
-        cure = "name its encoding with `encoding`, such as windows-1252"
-        raise GlassGPTError(f"{name_of(path)} is not {getattr(error, 'encoding', encoding)} text; {cure}") from None
+    except UnicodeError:
+        if encoding is None:
+            raise GlassGPTError(f"{path} is not UTF-8 text; save it as UTF-8, or fetch it again") from None
+        cure = "name its encoding with `encoding`, such as windows-1252, or unpack it if it is compressed"
+        raise GlassGPTError(f"{name_of(path)} is not {encoding} text; {cure}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise GlassGPTError(f"{path} is not a whole gzip file: {error}") from None
     except OSError as error:
@@ -42,16 +47,18 @@ def read_chunks(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
     yield newlines.decode("", final=True)
 
 
-def read_text(path: PathLike, encoding: str = "utf-8") -> str:
-    return "".join(read_chunks(path, encoding))
-
-
-def read_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
-    """Yield a file's lines, each with its \\n if it has one."""
-    return split_lines(read_chunks(path, encoding))
+def read_text(path: PathLike, encoding: str | None = None) -> str:
+    chunks, size = [], 0
+    for chunk in read_chunks(path, encoding):
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > MAX_WHOLE:
+            raise GlassGPTError(f"{name_of(path)} is over {MAX_WHOLE:,} characters; check that it is the right file")
+    return "".join(chunks)
 
 
 def split_lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Yield lines, each with its \\n if it has one."""
     unfinished: list[str] = []
     for chunk in chunks:
         *lines, rest = chunk.split("\n")
@@ -70,7 +77,9 @@ def parse_json(text: str, where: object) -> Any:
         raise GlassGPTError(f"{where} is not valid JSON: {error}") from None
 
 
-def read_json_object(path: PathLike) -> dict[str, Any]:
+def read_json_object(path: PathLike, missing_ok: bool = False) -> dict[str, Any]:
+    if missing_ok and not Path(path).exists():
+        return {}
     value = parse_json(read_text(path), path)
     if not isinstance(value, dict):
         raise GlassGPTError(f"{path} must hold a JSON object")
@@ -96,17 +105,9 @@ def _open(path: PathLike) -> AbstractContextManager[Any]:
     return gzip.open(path) if Path(path).suffix.lower() == ".gz" else Path(path).open("rb")
 
 
-def _find_codec(encoding: str) -> webencodings.Encoding:
-    """An encoding by the name that the web gives it, or that Python does."""
-    if known := webencodings.lookup(encoding):
-        return known
+def _codec(encoding: str) -> webencodings.Encoding:
     try:
         "a".encode(encoding)  # refuses codecs that are not for text, such as hex
     except (LookupError, ValueError):
         raise GlassGPTError(f"unknown `encoding` {encoding!r}; try utf-8, utf-16le, windows-1252 or gbk") from None
     return webencodings.Encoding(encoding, codecs.lookup(encoding))
-
-
-def _binary(path: PathLike) -> GlassGPTError:
-    cure = "unpack it if it is compressed, or give `encoding='utf-16le'` if it is UTF-16"
-    return GlassGPTError(f"{name_of(path)} holds NUL bytes, so it is binary data and not text; {cure}")

@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,7 @@ _ENCLOSED = re.compile(r' *"(?:[^"]|"")*+"')
 _EXCEL_HINT = re.compile(r'\s*"?sep=.?"?\s*')
 
 
+@lru_cache(maxsize=1 << 14)  # every row asks for the same names
 def fold(name: str) -> str:
     """A field's name without what people vary: case, and spaces, hyphens or underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -122,10 +124,8 @@ def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> 
     for line in lines:  # until the first quote, both readings agree
         if '"' in line:
             break
-        yield (
-            number,
-            [cell.lstrip(" ") if header.padded else cell for cell in line.rstrip("\n").split(header.delimiter)],
-        )
+        cells = line.rstrip("\n").split(header.delimiter)
+        yield number, [cell.lstrip(" ") for cell in cells] if header.padded else cells
         number += 1
     else:
         return
@@ -133,7 +133,8 @@ def _rows(path: PathLike, lines: Iterator[str], header: Header, format: str) -> 
     while guessed and size < SAMPLE and (line := next(lines, "")):
         sample.append(line)
         size += len(line)
-    if (quoted := _is_quoted(sample, header, format) if guessed else format != "unquoted") is None:
+    quoted = _is_quoted(sample, header, format) if guessed else format != "unquoted"
+    if quoted is None:
         raise error_at(path, number, f"the quotes from here on have two readings; {SETTLE}")
     reader, first = _reader(chain(sample, lines), header, quoted), number
     try:
@@ -157,9 +158,10 @@ def _is_quoted(sample: list[str], header: Header, format: str) -> bool | None:
     if header.delimiter == "\t" or (header.width == 1 and format == "tsv"):
         if all(map(_ENCLOSED.fullmatch, cells)):
             return True if doubled else None
-        unclear = (
-            _joins_lines(sample, header) if header.width == 1 else any(len(row) > len(header.cells) for row in rows)
-        )
+        if header.width == 1:
+            unclear = _joins_lines(sample, header)
+        else:
+            unclear = any(len(row) > len(header.cells) for row in rows)
         return None if doubled or unclear else False
     if header.width == 1:  # any line could be a row, so that tells nothing
         return True

@@ -38,9 +38,8 @@ class Family:
 
     def read(self, keys: Keys) -> Keys:
         """ModelConfig's fields, from config.json's keys."""
-        keys = (
-            dict(self.keys.values()) | keys | {key: keys[alias] for alias, key in self.aliases.items() if alias in keys}
-        )
+        respelled = {key: keys[alias] for alias, key in self.aliases.items() if alias in keys}
+        keys = dict(self.keys.values()) | keys | respelled
         fields = {name: keys[key] for name, (key, _) in self.keys.items()}
         activations = {name: ours for ours, names in ACTIVATION_NAMES.items() for name in names}
         check_choice(self.keys["activation"][0], fields["activation"], tuple(activations))

@@ -33,9 +33,8 @@ BLOCK = {"norm": "rms", "gated": True}
 
 
 def _read_llama(keys: Keys) -> Keys:
-    if check_int("hidden_size", keys["hidden_size"], 1) % check_int(
-        "num_attention_heads", keys["num_attention_heads"], 1
-    ):
+    width, heads = (check_int(key, keys[key], 1) for key in ("hidden_size", "num_attention_heads"))
+    if width % heads:
         raise GlassGPTError("hidden_size is not a multiple of num_attention_heads")
     return _read_attention(keys, keys.get("sliding_window"))
 
