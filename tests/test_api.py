@@ -133,12 +133,11 @@ def test_streams_can_be_run_lazily_or_stepped(tiny):
     endless = tiny.run(tiny.prepare(prompts[i % 3], sampling) for i in range(10**9))
     assert [next(endless) for _ in prompts] == expected
     del endless
-    streams, news = [tiny.prepare(prompt, sampling) for prompt in prompts], []
-    tiny.start(streams, lambda: news.append(1))
+    streams = [tiny.prepare(prompt, sampling) for prompt in prompts]
+    tiny.start(streams)
     while tiny.busy:
         tiny.step()
     assert [stream.result for stream in streams] == expected
-    assert news
     assert tiny.activity.running == tiny.activity.waiting == 0
 
 

@@ -118,3 +118,21 @@ def test_a_byte_that_the_vocabulary_lacks_is_not_dropped():
     assert tokenizer.encode("ab") == [0, 1]
     with pytest.raises(GlassGPTError, match=r"U\+0004"):
         tokenizer.encode("a\x04b")
+
+
+def test_a_letter_that_a_vocabulary_of_pieces_lacks_is_not_dropped():
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    inner.normalizer, inner.pre_tokenizer = tokenizers.normalizers.Lowercase(), tokenizers.pre_tokenizers.Whitespace()
+    assert Tokenizer(inner).encode("A b") == [0, 1]
+    with pytest.raises(GlassGPTError, match="'C'"):
+        Tokenizer(inner).encode("a Cb")
+
+
+def test_a_word_that_has_no_token_is_one_error():
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"owls": 0, "sleep": 1}))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = Tokenizer(inner)
+    assert tokenizer.begin(tokenizer.encode("owls sleep", follows=True)) == [0, 1]
+    for call in tokenizer.encode, tokenizer.locate:
+        with pytest.raises(GlassGPTError, match="cannot encode the text"):
+            call("cats sleep")

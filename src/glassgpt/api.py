@@ -1,7 +1,8 @@
 """The model that `glassgpt.load` returns: a thin face over decoding, scoring and inspection."""
 
+import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from itertools import tee
 from pathlib import Path
@@ -16,15 +17,15 @@ from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import RAW, Sampling, likeliest, log_softmax
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.edits import Edit, Edits, LayerHead, list_edits
-from glassgpt.errors import GlassGPTError, GlassGPTWarning, check_int, check_names
+from glassgpt.errors import GlassGPTError, GlassGPTWarning, check_int, check_names, warn_if_cut
 from glassgpt.files import PathLike
 from glassgpt.inspection import Inspection, Sweep, Tracer, patch
-from glassgpt.prompts import Prompt, Prompts, Text
+from glassgpt.prompts import Prompt, Prompts
 from glassgpt.results import Activity, Candidate, Generation, Prediction, Stream
 from glassgpt.scoring.scorer import Scorer
 from glassgpt.scoring.scores import Rating, Score
 from glassgpt.template import EXAMPLE, ChatTemplate, is_chat
-from glassgpt.tokenizer import check_ids
+from glassgpt.tokenizer import TextOrIds, check_ids
 
 if TYPE_CHECKING:
     from glassgpt.server.notebook import Explorer
@@ -59,7 +60,7 @@ class Model:
     def logits(self, prompt: Prompt, *, edits: AnyEdits = None) -> Floats:
         """The logits after each token of the prompt: [T, V]."""
         ids, dropped = self.window(prompt)
-        _warn_if_cut(dropped)
+        warn_if_cut(dropped)
         return self.scheduler.logits(ids, len(ids), self._check_edits(edits, len(ids), dropped))
 
     def predict(
@@ -123,14 +124,14 @@ class Model:
     ) -> Stream:
         """An iterator of `generate`'s text, piece by piece. Afterwards its `result` is what `generate` returns."""
         [stream] = self._prepare_all([prompt], max_tokens, settings, edits)
-        _warn_if_cut(stream.dropped)
+        warn_if_cut(stream.dropped)
         return stream
 
     # Scoring
 
     def score(
         self,
-        text: Text,
+        text: TextOrIds,
         bos: bool = False,
         stride: int | None = None,
         *,
@@ -148,10 +149,10 @@ class Model:
         return self.score_batch([text], bos, stride, prompt=prompt, window=window, edits=edits)[0]
 
     def score_batch(
-        self, texts: Iterable[Text], bos: bool = False, stride: int | None = None, **options: Any
+        self, texts: Iterable[TextOrIds], bos: bool = False, stride: int | None = None, **options: Any
     ) -> list[Score]:
         """Score many texts at once, each as `score` would with the same arguments."""
-        check_names(options, ("bos", "stride", "prompt", "window", "edits", "parts"))
+        check_names(options, ("bos", "stride", "prompt", "window", "edits"))
         return list(self.score_each(_several(texts, "score_batch", "score"), bos, stride, **options))
 
     def score_each(
@@ -167,13 +168,16 @@ class Model:
     ) -> Iterator[Score]:
         """`score_batch`, lazily. With parts="tokens" or "words", a long text comes as several scores, cut there."""
         self._require_language_model("score")
+        if not isinstance(bos, int | np.bool_ | None):  # as in score(context, continuation)
+            raise GlassGPTError(f"bos must be true or false, not {reprlib.repr(bos)}; give a context as `prompt`")
         texts = map(_not_chat, _several(texts, "score_each", "score"))
         return self.scorer.score(texts, bos, stride, window, self._worded(prompt), self._list_edits(edits), parts)
 
-    def rate(self, pairs: Iterable[tuple[Prompt, Text]], edits: AnyEdits = None) -> Iterator[Rating]:
+    def rate(self, pairs: Iterable[tuple[Prompt, TextOrIds]], edits: AnyEdits = None) -> Iterator[Rating]:
         """The log-probability of each (context, continuation), lazily. Neighbours read a common context once."""
         self._require_language_model("score")
-        return self.scorer.rate(((self._worded(context), after) for context, after in pairs), self._list_edits(edits))
+        worded = ((self._worded(context), after) for context, after in map(_pair, pairs))
+        return self.scorer.rate(worded, self._list_edits(edits))
 
     # Looking inside
 
@@ -261,10 +265,9 @@ class Model:
         """Finish streams in a batch, lazily and in order."""
         return map(Generation.of, self.scheduler.run(stream.request for stream in streams))
 
-    def start(self, streams: Iterable[Stream], on_progress: Callable[[], Any] | None = None) -> None:
+    def start(self, streams: Iterable[Stream]) -> None:
         """Queue streams as one caller, who shares the model fairly with others. Never waits; `step` does the work."""
-        requests = [stream.request for stream in streams]
-        self.scheduler.submit(requests, None if on_progress is None else lambda _: on_progress())
+        self.scheduler.submit([stream.request for stream in streams])
 
     def step(self) -> None:
         """Advance everything that has been started."""
@@ -280,8 +283,9 @@ class Model:
 
     def warm_up(self) -> None:
         """Load the kernels and make the draft model now, so that the first request does not wait for them."""
-        self.scheduler.logits([0], 1)
-        if not self.config.labels:
+        if self.config.labels:
+            self.scheduler.logits([0], 1)
+        else:
             self.scheduler.calibrate()
             self.generate([0], 16, temperature=0, ignore_eos=True)
 
@@ -341,14 +345,14 @@ def _several(prompts: Any, call: str, for_one: str) -> Iterable[Any]:
     return prompts
 
 
+def _pair(pair: Any) -> Sequence[Any]:
+    """A string of two characters, or a dict of two keys, would unpack too."""
+    if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+        raise GlassGPTError(f"rate takes a list of (context, continuation) pairs, and {reprlib.repr(pair)} is not one")
+    return list(pair)
+
+
 def _not_chat(text: Any) -> Any:
     if is_chat(text):
         raise GlassGPTError("messages cannot be scored whole; give them as `prompt`, and the reply as the text")
     return text
-
-
-def _warn_if_cut(dropped: int) -> None:
-    """For results that have no place to say so."""
-    if dropped:
-        message = f"the prompt is longer than the context: its first {dropped:,} tokens were cut"
-        warnings.warn(message, GlassGPTWarning, stacklevel=3)

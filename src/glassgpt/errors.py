@@ -32,6 +32,13 @@ def warn(message: str) -> None:
     warnings.warn(message, GlassGPTWarning, stacklevel=3)
 
 
+def warn_if_cut(dropped: int) -> None:
+    """For a result that has no place to say how much of its prompt was cut."""
+    if dropped:
+        message = f"the prompt is longer than the model reads at once, so its first {dropped:,} tokens were cut"
+        warnings.warn(message, GlassGPTWarning, stacklevel=3)
+
+
 def use_flags(flags: Mapping[str, str]) -> None:
     """Tell `spell` the flags of the command that is running."""
     _flags.clear()

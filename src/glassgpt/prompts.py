@@ -1,6 +1,6 @@
 """From whatever a user gives as a prompt to the ids that a model reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
@@ -9,10 +9,9 @@ from glassgpt.checkpoint import Checkpoint
 from glassgpt.errors import GlassGPTError
 from glassgpt.template import ChatTemplate, Messages, chat_source, is_chat
 from glassgpt.text.chunks import encode_pieces
-from glassgpt.tokenizer import check_ids
+from glassgpt.tokenizer import TextOrIds, check_ids
 
-Text = str | Sequence[int]
-Prompt = Text | Messages
+Prompt = TextOrIds | Messages
 
 
 class Prompts:
@@ -46,7 +45,7 @@ class Prompts:
         ids, total, size = list[int](), 0, pad_to or self.context
         for piece in self._opened(text):
             ids, total = ids + piece[: size - len(ids)], total + len(piece)
-        if text == "" if isinstance(text, str) else not ids:
+        if not ids or (isinstance(text, str) and not text):  # an empty string may have got a beginning token
             raise GlassGPTError("an empty text cannot be classified")
         padding = self.encode([self.tokenizer.start_id]) * (pad_to - len(ids)) if pad_to else []
         return ids + padding, total - len(ids)

@@ -1,7 +1,8 @@
 """Text to token ids and back."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.offsets import Located
+
+TextOrIds = str | Sequence[int]
 
 END_OF_TEXT = "<|endoftext|>"
 _ESCAPE = "\ufdd0"  # a code point that Unicode sets aside for a program's own use
@@ -38,6 +41,7 @@ class Tokenizer:
         usual = inner.token_to_id(END_OF_TEXT)
         self.eos_ids = tuple(i for i in eos_ids if 0 <= i < self.size) or (() if usual is None else (usual,))
         self._bytes: dict[int, bytes] = {}
+        self._encodable = set[str]()  # characters that `check_text` has passed
 
     @classmethod
     def from_bpe(cls, model: models.BPE, eos_ids: Sequence[int] = ()) -> "Tokenizer":
@@ -105,14 +109,16 @@ class Tokenizer:
         inner = self._unescaping if escaped and any(_ESCAPE in text for text in texts) else self.inner
         anchored = [flag and self._adds_space for flag in follows]
         inputs = [_ANCHOR + text if flag else text for text, flag in zip(texts, anchored, strict=True)]
-        found = zip(inner.encode_batch_fast(inputs, add_special_tokens=False), anchored, strict=True)
+        with _encoding():
+            found = zip(inner.encode_batch_fast(inputs, add_special_tokens=False), anchored, strict=True)
         return [one.ids[self._anchor_length(one.ids) :] if flag else one.ids for one, flag in found]
 
     def locate(self, text: str, follows: bool = False) -> Located:
         """Encode a text, and find each token in it. Decoding would not do: it may add a space or compose an accent."""
         self.check_text(text)
         anchor = _ANCHOR if follows and self._adds_space else ""
-        found = self._untrimmed.encode(anchor + text, add_special_tokens=False)
+        with _encoding():
+            found = self._untrimmed.encode(anchor + text, add_special_tokens=False)
         first = self._anchor_length(found.ids) if anchor else 0
         spans = np.array(found.offsets[first:], np.int64).reshape(-1, 2) - len(anchor)
         return self._measure(text, found.ids[first:], spans)
@@ -157,7 +163,10 @@ class Tokenizer:
 
     def check_text(self, text: str) -> None:
         """Refuse text that the library would crash on, or silently drop characters from."""
-        if not (unseen := self._unseen(check_unicode(text))):
+        new = set(check_unicode(text)) - self._encodable
+        unseen = set(filter(self._drops, new))
+        self._encodable |= new - unseen
+        if not unseen:
             return
         for added in self._added.values():
             text = text.replace(added, "")
@@ -165,32 +174,23 @@ class Tokenizer:
             character = min(unseen, key=text.index)
             raise GlassGPTError(f"this model has never seen the character {character!r} (U+{ord(character):04X})")
 
-    def _unseen(self, text: str) -> set[str]:
-        if self._alphabet is not None:
-            return set(text) - self._alphabet
-        if not (missing := self._missing_bytes):
-            return set()
-        return {character for character in set(text) if not missing.isdisjoint(character.encode())}
-
-    @cached_property
-    def _alphabet(self) -> set[str] | None:
-        """The only characters that can be encoded, or None if there is no such list."""
-        inner = self.inner
-        if inner.pre_tokenizer or inner.normalizer or getattr(inner.model, "unk_token", None):
-            return None
-        return set(inner.get_vocab())
-
-    @cached_property
-    def _missing_bytes(self) -> set[int]:
-        """Those that a byte-level vocabulary has no token for, as SmolLM2's has none for six control characters."""
-        if not self.byte_level or getattr(self.inner.model, "unk_token", None):
-            return set()
-        missing = {byte for character, byte in BYTE_OF.items() if self.inner.token_to_id(character) is None}
-        return missing - {0xC0, 0xC1, *range(0xF5, 0x100)}  # these are in no UTF-8 text
+    def _drops(self, character: str) -> bool:
+        """BPE without an unknown token skips what its vocabulary lacks, as SmolLM2's lacks six control characters."""
+        inner, model = self.inner, self.inner.model
+        if not isinstance(model, models.BPE) or model.unk_token or model.byte_fallback:
+            return False
+        spelled = inner.normalizer.normalize_str(character) if inner.normalizer else character
+        if inner.pre_tokenizer:
+            spelled = "".join(piece for piece, _ in inner.pre_tokenizer.pre_tokenize_str(spelled))
+        return any(model.token_to_id(letter) is None for letter in spelled)
 
     @cached_property
     def _probe(self) -> tokenizers.Encoding:
-        return self.inner.encode("a", add_special_tokens=False)
+        """Some text's encoding, which shows what the tokenizer puts around a text."""
+        try:
+            return self.inner.encode("a", add_special_tokens=False)
+        except Exception:  # a vocabulary of words that has no unknown token
+            return self.inner.encode("", add_special_tokens=False)
 
     @cached_property
     def _adds_space(self) -> bool:
@@ -270,12 +270,16 @@ class NoTokenizer(Tokenizer):
         if text != "":
             raise GlassGPTError("this model came without a tokenizer: name one with `tokenizer`, or pass token ids")
 
-    @cached_property
-    def _probe(self) -> tokenizers.Encoding:
-        return self.inner.encode("")
-
     def _spell(self, token: int) -> bytes:
         return f" {token}".encode()
+
+
+@contextmanager
+def _encoding() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library raises nothing narrower, as for a word that it has no token for
+        raise GlassGPTError(f"this model's tokenizer cannot encode the text: {error}") from None
 
 
 def check_unicode(text: str, what: str = "the text") -> str:

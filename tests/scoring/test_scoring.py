@@ -12,7 +12,7 @@ from styles import STYLES, styled
 from support import character_tokenizer, random_module, tiny_model
 
 import glassgpt
-from glassgpt import GlassGPTError
+from glassgpt import GlassGPTError, GlassGPTWarning
 from glassgpt.checkpoint.reading import read_tokenizer
 from glassgpt.edits import Edit
 from glassgpt.scoring import scorer
@@ -219,6 +219,7 @@ def test_the_default_window_is_capped_and_reported():
 
 @pytest.mark.parametrize("style", ["gpt2", "metaspace", "sentencepiece"])
 @pytest.mark.parametrize("repeats", [1, 30])
+@pytest.mark.filterwarnings("ignore:the prompt is longer")
 def test_a_text_after_a_prompt_is_the_end_of_the_two_together(style, repeats):
     lm, prompt, text = styled_model(style), " ".join(["She opened the"] * repeats), " door; the owl slept."
     whole = lm.score(prompt + text)
@@ -259,9 +260,7 @@ def test_an_edit_stays_with_its_token_as_the_window_slides(narrow, position):
     edit = Edit("residual", 1, positions=position % len(ids), add=change)
     assert lm.score(ids[3:], prompt=ids[:3], edits=edit).logprobs == pytest.approx(expected[2:], abs=1e-4)
     assert lm.score(ids).logprobs[1:] != pytest.approx(expected, abs=1e-2)
-    with pytest.raises(
-        GlassGPTError, match=r"is ambiguous|a position must be"
-    ):  # the context is cut to its last four tokens
+    with pytest.raises(GlassGPTError, match=r"is ambiguous|a position must be"):  # the context is cut to four tokens
         list(lm.rate([(ids[:-1], ids[-1:])], edit))
 
 
@@ -281,6 +280,26 @@ def test_negative_positions_count_from_the_end_of_the_prompt(tiny):
     assert found.sum() == pytest.approx(next(tiny.rate([("The cat", " sat")], last)).logprob, abs=1e-4)
     with pytest.raises(GlassGPTError, match="position 6 is ambiguous"):
         tiny.predict("The cat sat. " * 9, choices=["a", "b"], edits=same)
+
+
+def test_the_front_of_a_prompt_that_no_window_reads_is_reported_and_cannot_be_edited(narrow):
+    prompt, push = list(range(20, 29)), np.linspace(-2, 2, 32)
+    with pytest.warns(GlassGPTWarning, match="first 6 tokens were cut"):
+        edit = Edit("residual", 1, positions=-3, add=push)
+        long, short = (narrow.score([5, 6, 7], prompt=ids, edits=edit).logprobs for ids in (prompt, prompt[6:]))
+        assert long == pytest.approx(short) and long != pytest.approx(narrow.score([5, 6, 7], prompt=prompt).logprobs)
+        for position, message in [(2, "position 2 is ambiguous"), (-4, "a position must be .* from -3")]:
+            with pytest.raises(GlassGPTError, match=message):
+                narrow.score([5], prompt=prompt, edits=Edit("residual", 1, positions=position, add=push))
+
+
+def test_a_region_holds_its_own_words_whichever_others_are_asked_for(bpe):
+    score = bpe.score("The horse raced\n\npast the barn fell.", bos=True)
+    for name in ("surprisal", "surprisal_corrected"):
+        words = [getattr(word, name) for word in score.words]
+        found = [getattr(region, name) for region in score.regions([(31, 36), (17, 25), (10, 21)])]
+        assert found == pytest.approx([words[6], words[3] + words[4], words[2] + words[3]])
+    assert [region.shares_token for region in score.regions([(4, 9), (4, 7), (7, 9)])] == [False, True, True]
 
 
 def test_an_end_token_that_is_a_word_stays_in_the_words():
@@ -310,6 +329,10 @@ def test_continuations(narrow):
         (lambda lm: lm.score([{"role": "user", "content": "a"}]), "give them as `prompt`"),
         (lambda lm: lm.score("a", prompt=[10**6]), "a token id must be"),
         (lambda lm: list(lm.rate([("a", "")])), "a choice is empty"),
+        (lambda lm: list(lm.rate(("ab", "cd"))), "'ab' is not one"),
+        (lambda lm: list(lm.rate([{"context": "a", "continuation": "b"}])), "takes a list of"),
+        (lambda lm: lm.score("She opened the", " door"), "give a context as `prompt`"),
+        (lambda lm: lm.score("ab").regions([(1, 3)]), "a span's end must be .* from 1 to 2"),
         (lambda lm: lm.score([1, -1]), "a token id must be"),
         (lambda lm: lm.score([1, 2**63]), "a token id must be"),
         (lambda lm: lm.score("añb"), "never seen the character 'ñ'"),

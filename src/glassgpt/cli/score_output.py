@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
 from functools import partial
 from typing import Any, TextIO
 
@@ -30,7 +29,9 @@ class Report:
 
     def add(self, item: Item, parts: Iterable[Score]) -> None:
         """Take one text's scores."""
-        labels = item.labels | ({} if self.by == "row" else beside(item.fields, [*item.labels, *COLUMNS[self.by]]))
+        labels = item.labels
+        if self.by != "row":  # joined rows come back with all their fields
+            labels = labels | beside(item.fields, [*labels, *COLUMNS[self.by]])
         self.begin(labels)
         totals, count = Totals(), 0
         for part in parts:
@@ -54,7 +55,7 @@ class Report:
     def _rows(self, item: Item, part: Score, count: int, totals: Totals) -> Iterator[Row]:
         columns = COLUMNS[self.by]
         if self.by == "row":
-            for fields, region in zip(item.rows, part.regions(item.spans), strict=True):
+            for fields, region in zip(item.rows, part.divide(item.spans), strict=True):
                 if region.shares_token:
                     warn("some tokens lie across two rows, and count in the first; shares_token marks those rows")
                 yield beside(fields, [*item.labels, *columns]) | {name: getattr(region, name) for name in columns}
@@ -67,7 +68,7 @@ class Report:
 
     def _values(self, score: Score) -> Iterable[tuple[Any, ...]]:
         if self.by == "word":
-            return map(astuple, score.words)
+            return ((one.text, one.start, one.end, one.surprisal, one.surprisal_corrected) for one in score.words)
         ranks = [rank or None for rank in score.ranks.tolist()]
         numbers = (*score.offsets.T.tolist(), score.logprobs.tolist(), score.surprisals.tolist(), ranks)
         return zip(score.tokens, score.ids, *numbers, score.entropies.tolist(), strict=True)
@@ -86,9 +87,9 @@ class TableReport(Report):
             self.out.write(_heading(labels))
 
     def write(self, labels: Row, rows: list[Row], part: Score) -> None:
+        hidden = ("text_number", "start", "end") if self.by == "row" else ("text_number", f"{self.by}_number")
         for row in rows:
             shown = row if self.apart else labels | row
-            hidden = ("text_number", f"{self.by}_number") if self.by != "row" else ("text_number", "start", "end")
             self.writer.write({name: value for name, value in shown.items() if name not in hidden})
 
     def end(self, totals: Totals, last: Score) -> None:
@@ -109,10 +110,11 @@ class ColorReport(Report):
 
     def write(self, labels: Row, rows: list[Row], part: Score) -> None:
         written = 0
-        for row in rows if self.by != "text" else ():
-            end = row["end"] - part.start
-            self.out.write(_shade(part.text[written:end], row["surprisal"]))
-            written = end
+        if self.by != "text":
+            for row in rows:
+                end = row["end"] - part.start
+                self.out.write(_shade(part.text[written:end], row["surprisal"]))
+                written = end
         self.out.write(terminal.visible(part.text[written:]))
 
     def end(self, totals: Totals, last: Score) -> None:

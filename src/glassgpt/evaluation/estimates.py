@@ -43,9 +43,7 @@ class Mean:
 
     def estimate(self) -> Estimate:
         mean = self.amount / self.units if self.units else math.nan
-        if self.samples < 2:
+        if self.samples < 2 or not self.units:
             return Estimate(mean, math.nan)
         residual = self.amount_squared - 2 * mean * self.product + mean * mean * self.units_squared
-        return Estimate(
-            mean, math.sqrt(max(0, residual) * self.samples / (self.samples - 1)) / (self.units or math.nan)
-        )
+        return Estimate(mean, math.sqrt(max(0, residual) * self.samples / (self.samples - 1)) / self.units)

@@ -1,5 +1,6 @@
 """The three measures. They follow lm-evaluation-harness, so that its published figures can be compared."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from functools import partial
@@ -14,7 +15,7 @@ from glassgpt.evaluation.estimates import Mean, Result
 from glassgpt.evaluation.questions import Question, read_passages, read_questions
 from glassgpt.progress import progress
 from glassgpt.scoring.scores import Rating, Score, Totals
-from glassgpt.text.inputs import Reading, Source, Text, can_reread, checked, count_bytes, describe, read_texts
+from glassgpt.text.inputs import Reading, Source, can_reread, checked, count_bytes, describe, read_texts
 from glassgpt.text.records import Record, blame
 
 OnItem = Callable[[Record | None, dict[str, Any]], None]  # takes an item's row of the input, and its results
@@ -39,23 +40,23 @@ def perplexity(
         total = limit = check_int("limit", limit, 1)
     ahead, texts = tee(read())
     parts = lm.score_each(checked(ahead, lm.tokenizer), bos, stride, window=window, parts="tokens")
-    loss, bits, settings = Mean(), Mean(), {}
+    loss, bits, settings, room = Mean(), Mean(), {}, limit or sys.maxsize
     with progress("Scoring", total) as advance:
         for text in texts:
             samples: list[Totals] = []
             for part in parts:
-                room = None if limit is None else limit - int(loss.units) - sum(one.tokens for one in samples)
                 added = _add_by_window(samples, part, room)
+                room -= added.tokens
                 advance(added.tokens if limit else added.bytes)
                 settings = {"window": part.window, "stride": part.stride}
-                if part.last or added.tokens == room:
+                if part.last or not room:
                     break
             for sample in samples:
                 loss.add(-sample.logprob, sample.tokens)
                 bits.add(sample.surprisal, sample.bytes)
             if on_item:
-                on_item(text.record, _text_row(text, sum(samples, Totals())))
-            if loss.units == limit:
+                on_item(text.record, {"text": text.string if text.record else None, **sum(samples, Totals()).as_row()})
+            if not room:
                 break
     if not loss.samples:
         raise GlassGPTError(f"{describe(path)} has nothing to score: a text needs two tokens, or one and `bos=True`")
@@ -114,7 +115,7 @@ def _reading(settings: dict[str, Any]) -> Reading:
     return Reading(**settings)
 
 
-def _add_by_window(samples: list[Totals], part: Score, most: int | None) -> Totals:
+def _add_by_window(samples: list[Totals], part: Score, most: int) -> Totals:
     """Add a part's scored tokens to its text's samples: one for the first window, and one for each stride after."""
     scored, added = np.flatnonzero(part.ranks)[:most], Totals()
     while len(scored):
@@ -127,10 +128,6 @@ def _add_by_window(samples: list[Totals], part: Score, most: int | None) -> Tota
     return added
 
 
-def _text_row(text: Text, totals: Totals) -> dict[str, Any]:
-    return {"text": text.string if text.record else None, **totals.as_row()}
-
-
 def _credit(values: np.ndarray, label: int) -> float:
     """A tie earns what a guess among the tied would. Taking the first would favour pairs, whose first is right."""
     best = values == values.max()
@@ -141,7 +138,7 @@ def _ask(
     lm: Model, path: Source, read: Callable[[], Iterable[Question]], limit: int | None
 ) -> Iterator[tuple[Question, list[Rating]]]:
     if limit is not None:
-        limit = min(check_int("limit", limit, 1), 1 << 62)
+        limit = min(check_int("limit", limit, 1), sys.maxsize)
     total = sum(1 for _ in islice(read(), limit)) if can_reread(path) else limit  # also finds a malformed row early
     ahead, questions = tee(islice(read(), limit))
     ratings = lm.rate(pair for question in ahead for pair in _pairs(lm, question))

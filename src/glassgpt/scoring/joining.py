@@ -17,7 +17,7 @@ _OPENINGS = "¿¡$£#"
 _CLITIC = re.compile(r"(?:n['’]t|['’](?:s|m|d|re|ve|ll))", re.IGNORECASE)
 _QUOTES = "\"'“”‘’„‚«»‹›"
 _CLOSED_BY = {'"': '"', "'": "'", "“": "”", "‘": "’", "„": "“”", "‚": "‘’", "«": "»", "»": "«", "‹": "›", "›": "‹"}
-_ONE_WORD = re.compile(rf"\W*(?:[{_EASTERN}]{{1,4}}|[^\W{_EASTERN}](?:[^\s{_EASTERN}=+(]){{0,23}})?\W*")
+_ONE_WORD = re.compile(rf"\W*+(?:[{_EASTERN}]{{1,4}}|[^\W{_EASTERN}](?:[^\s{_EASTERN}=+(]){{0,23}})?\W*+")
 
 
 def group_items(texts: Iterable[Text], keys: Sequence[str]) -> Iterator[list[Text]]:
@@ -43,8 +43,13 @@ def join_rows(rows: Sequence[str], separator: str | None = None) -> tuple[str, l
             closes, opens = _attachment(row, previous, quotes)
             if row[0] == "." and (previous.endswith(".") or (row == "." and following.startswith("."))):
                 closes = False  # an ellipsis written . . .
-            spaced = not (holds or closes or previous[-1:].isspace() or row[0].isspace() or _unspaced(previous, row))
-            gap = "" if not previous else " " * spaced if separator is None else separator
+            if not previous:
+                gap = ""
+            elif separator is not None:
+                gap = separator
+            else:
+                attached = holds or closes or previous[-1].isspace() or row[0].isspace() or _unspaced(previous, row)
+                gap = "" if attached else " "
             parts += [gap, row]
             length, previous, holds = length + len(gap) + len(row), row, opens
         spans.append((length - len(row), length))

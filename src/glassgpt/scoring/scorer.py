@@ -14,16 +14,14 @@ from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import READ_ONLY
 from glassgpt.decoding.scheduler import Scheduler
 from glassgpt.edits import Edit, Edits
-from glassgpt.errors import GlassGPTError, check_choice
+from glassgpt.errors import GlassGPTError, check_choice, warn_if_cut
 from glassgpt.offsets import Located
 from glassgpt.scoring.scores import BITS, Rating, Score
 from glassgpt.scoring.windows import Window, Windowing
 from glassgpt.scoring.words import WordBreaks, between_words
 from glassgpt.text.chunks import PIECE, encode_pieces, locate_pieces
 from glassgpt.text.inputs import Text
-from glassgpt.tokenizer import Tokenizer, check_ids
-
-Prompt = str | Sequence[int]
+from glassgpt.tokenizer import TextOrIds, Tokenizer, check_ids
 
 PART = 1 << 12  # characters in a part of a text: about a second's work
 UNSCORED = TargetScores(np.array([np.nan]), np.array([0]), np.array([np.nan]), np.array([np.nan]))
@@ -31,7 +29,7 @@ NO_SCORES = TargetScores._make(column[:0] for column in UNSCORED)
 
 
 @dataclass(frozen=True, eq=False)
-class Reader:
+class TargetReader:
     """Takes the rows of logits of all the windows in a step, so that the head's weights are read once for all."""
 
     mask: Mask | None = None
@@ -47,6 +45,7 @@ class Passage:
 
     lead: list[int]  # what is read and not scored: a beginning token, a prompt
     edits: Edits
+    dropped: int  # tokens that were cut from the lead
     prompted: bool = False
     pieces: deque[Located] = field(default_factory=deque)
 
@@ -57,23 +56,23 @@ class Scorer:
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
         self.scheduler, self.tokenizer = scheduler, tokenizer
         self.config, self.context = scheduler.backend.config, scheduler.backend.context
-        self._rating_reader = Reader()
+        self._rating_reader = TargetReader()
 
     @cached_property
     def breaks(self) -> WordBreaks:
         return WordBreaks(self.tokenizer, self.config.vocab_size)
 
     @cached_property
-    def _scoring_reader(self) -> Reader:
-        return Reader(self.breaks.mask)
+    def _scoring_reader(self) -> TargetReader:
+        return TargetReader(self.breaks.mask)
 
     def score(
         self,
-        texts: Iterable[Prompt | Text],
+        texts: Iterable[TextOrIds | Text],
         bos: bool = False,
         stride: int | None = None,
         window: int | None = None,
-        prompt: Prompt | None = None,
+        prompt: TextOrIds | None = None,
         edits: Sequence[Edit] = (),
         parts: str | None = None,
     ) -> Iterator[Score]:
@@ -86,24 +85,23 @@ class Scorer:
         jobs = (job for text in texts for job in self._text_jobs(text, bos, prompt, edits, parts, windowing))
         return self._scores(self._read(jobs, self._scoring_reader), windowing)
 
-    def rate(self, pairs: Iterable[tuple[Prompt, Prompt]], edits: Sequence[Edit] = ()) -> Iterator[Rating]:
+    def rate(self, pairs: Iterable[tuple[TextOrIds, TextOrIds]], edits: Sequence[Edit] = ()) -> Iterator[Rating]:
         """Rate what follows each context. An empty context is the start token, and a long one loses its front."""
         jobs = (job for context, after in pairs for job in self._pair_jobs(context, after, edits))
-        logprob, greedy, ids, dropped = 0.0, True, list[int](), 0
-        for _, window, scores in self._read(jobs, self._rating_reader):
-            dropped = dropped if ids else window.skipped
+        logprob, greedy, ids = 0.0, True, list[int]()
+        for passage, window, scores in self._read(jobs, self._rating_reader):
             logprob += float(scores.logprobs.sum())
             greedy &= bool((scores.ranks == 1).all())
             ids += window.targets
             if window.last:
-                yield Rating(logprob, greedy, ids, dropped)
+                yield Rating(logprob, greedy, ids, passage.dropped)
                 logprob, greedy, ids = 0.0, True, []
 
     def _text_jobs(
         self,
-        text: Prompt | Text,
+        text: TextOrIds | Text,
         bos: bool,
-        prompt: Prompt | None,
+        prompt: TextOrIds | None,
         edits: Sequence[Edit],
         parts: str | None,
         windowing: Windowing,
@@ -115,11 +113,15 @@ class Scorer:
         opening = [*before, *first.ids[: len(self.tokenizer.bos_ids)]]
         typed = isinstance(text, str | Text) if prompt is None else isinstance(prompt, str)
         lead = self._start(opening, typed, wanted=bos or (prompt is not None and not before)) + before
+        kept = min(self.tokenizer.kept([*lead, *opening]), windowing.window - 1)
+        dropped = windowing.unread(len(lead), kept)
+        del lead[kept : kept + dropped]
+        warn_if_cut(dropped)
         if prompt is None:
-            checked = Edits.check(edits, self.config, len(lead) + len(first.ids))
+            checked = Edits.check(edits, self.config, len(lead) + len(first.ids), dropped=dropped)
         else:  # the text stands where generated tokens would, and its last token is read too
-            checked = Edits.check(edits, self.config, len(lead), len(first.ids) + 1)
-        passage = Passage(self._ids(lead), checked, bool(before))
+            checked = Edits.check(edits, self.config, len(lead), len(first.ids) + 1, dropped)
+        passage = Passage(self._ids(lead), checked, dropped, prompted=bool(before))
 
         def sequence() -> Iterator[list[int]]:
             yield passage.lead
@@ -128,10 +130,11 @@ class Scorer:
                 yield self._ids(piece.ids)
             yield [self.breaks.stand_in]  # its row holds the chance that the last word ends there
 
-        kept = self.tokenizer.kept([*lead, *opening])
         return ((passage, window) for window in windowing.cut(sequence(), max(1, len(lead)), kept))
 
-    def _pair_jobs(self, context: Prompt, after: Prompt, edits: Sequence[Edit]) -> Iterator[tuple[Passage, Window]]:
+    def _pair_jobs(
+        self, context: TextOrIds, after: TextOrIds, edits: Sequence[Edit]
+    ) -> Iterator[tuple[Passage, Window]]:
         if isinstance(context, str) and isinstance(after, str):
             before, located = self.tokenizer.split_pair(context, after)
             ids = located.ids
@@ -142,14 +145,16 @@ class Scorer:
             raise GlassGPTError("a choice is empty, and so has no probability")
         before = self._ids(self._start(before, isinstance(context, str), wanted=not before) + before)
         # As in lm-evaluation-harness, the context keeps as much as leaves room for the continuation.
-        kept = self.tokenizer.kept(before)
+        kept = min(self.tokenizer.kept(before), self.context - 1)
         lead = self.tokenizer.fit(before, max(1 + kept, self.context + 1 - len(ids)))
         dropped = len(before) - len(lead)
-        passage = Passage(lead, Edits.check(edits, self.config, len(lead), len(ids), dropped))
-        for window in Windowing.choose(self.context, self.context).cut([lead, ids], len(lead), kept):
-            yield passage, window._replace(skipped=window.skipped + dropped)
+        passage = Passage(lead, Edits.check(edits, self.config, len(lead), len(ids), dropped), dropped)
+        windows = Windowing.choose(self.context, self.context).cut([lead, ids], len(lead), kept)
+        return ((passage, window) for window in windows)
 
-    def _locate(self, text: Prompt | Text, prompt: Prompt | None, size: int) -> tuple[list[int], Iterator[Located]]:
+    def _locate(
+        self, text: TextOrIds | Text, prompt: TextOrIds | None, size: int
+    ) -> tuple[list[int], Iterator[Located]]:
         """The prompt's ids, and the text's tokens in one piece or more."""
         if not isinstance(text, str | Text):
             before = [] if prompt is None else self._ids(prompt)
@@ -167,12 +172,13 @@ class Scorer:
         return [self.tokenizer.start_id] if wanted else []
 
     def _read(
-        self, jobs: Iterable[tuple[Passage, Window]], reader: Reader
+        self, jobs: Iterable[tuple[Passage, Window]], reader: TargetReader
     ) -> Iterator[tuple[Passage, Window, TargetScores]]:
         """Score each window's targets. Neighbours share a step, and read a common prefix once."""
 
         def request(passage: Passage, window: Window) -> Request:
-            options: dict[str, Any] = {"reader": reader, "edits": passage.edits, "dropped": window.skipped}
+            dropped = passage.dropped + window.skipped
+            options: dict[str, Any] = {"reader": reader, "edits": passage.edits, "dropped": dropped}
             return Request(window.tokens, READ_ONLY, self.tokenizer, score_from=window.score_from, **options)
 
         ahead, behind = tee(jobs)
@@ -198,7 +204,7 @@ class Scorer:
                 waiting, count = [_rows(rows, size, count)], count - size
                 start, opens = start + len(piece.text), False
 
-    def _ids(self, given: Prompt) -> list[int]:
+    def _ids(self, given: TextOrIds) -> list[int]:
         if isinstance(given, str):
             given = list(chain.from_iterable(encode_pieces([given], self.tokenizer)))
         return check_ids(given, self.config.vocab_size)

@@ -1,7 +1,8 @@
 """What scoring a text gives. Whatever can be derived waits until it is asked for."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from glassgpt import display
 from glassgpt.backend import Ids
+from glassgpt.errors import check_int
 from glassgpt.offsets import Located
 from glassgpt.scoring.words import WordBreaks
 
@@ -101,8 +103,7 @@ class Score:
         return f"Score(tokens={len(self.ids)}, perplexity={self.perplexity:.3f}, {windows})"
 
     def _repr_html_(self) -> str:
-        edges = [0, *self.located.offsets[:, 1].tolist()]
-        pieces = [self.text[start:end] for start, end in pairwise(edges)]
+        pieces = [self.text[start:end] for start, end in pairwise(self._edges[1])]
         caption = f"Stronger colour is more surprising. Perplexity {self.perplexity:,.2f}"
         return display.coloured_text(pieces, self.surprisals, caption)
 
@@ -130,29 +131,22 @@ class Score:
 
     @cached_property
     def words(self) -> list[Word]:
-        regions = self.regions(self.breaks.spans(self.located))
+        regions = self.divide(self.breaks.spans(self.located))
         return [Word(one.text, one.start, one.end, one.surprisal, one.surprisal_corrected) for one in regions]
 
-    def regions(self, spans: Sequence[tuple[int, int]]) -> list[Region]:
-        """Sum the tokens of each (start, end) of `text`, with those between it and the one before. Spans are in order.
-
-        A word's tokens give the chance that the text goes on with it, or with any longer word that starts alike. The
-        correction multiplies by the chance of a break after the word, and divides by that of the break before it,
-        which the previous word has paid for (Pimentel and Meister 2024; Oh and Schuler 2024).
-        """
-        starts, ends = self.located.offsets.T
-        stops = np.searchsorted(starts, [end for _, end in spans]).tolist()
-        reach, surprisals, paid = [0, *ends.tolist()], self.surprisals.tolist(), self._paid_for_breaks()
-        regions, first = [], 0
-        for number, ((start, end), stop) in enumerate(zip(spans, stops, strict=True)):
-            plain = math.fsum(surprisals[first:stop]) if end > start else math.nan
-            corrected = plain + (paid[stop] - paid[first] if stop > first else 0)
-            runs_on = number + 1 < len(spans) and reach[stop] > spans[number + 1][0]
-            shares = end > start and (reach[first] > start or runs_on)
-            place = self.start + start, self.start + end
-            regions.append(Region(self.text[start:end], *place, plain, corrected, stop - first, shares))
-            first = stop
+    def regions(self, spans: Iterable[tuple[int, int]]) -> list[Region]:
+        """Sum the tokens of each (start, end) of `text`, with the white space before it."""
+        regions = []
+        for start, end in spans:
+            since = start = check_int("a span's start", start, 0, len(self.text))
+            while since and self.text[since - 1].isspace():
+                since -= 1
+            regions.append(self._region(since, start, check_int("a span's end", end, start, len(self.text))))
         return regions
+
+    def divide(self, spans: Iterable[tuple[int, int]]) -> list[Region]:
+        """`regions` for spans in order that are to add up: each takes all that follows the one before."""
+        return [self._region(before[1], *span) for before, span in pairwise([(0, 0), *spans])]
 
     @cached_property
     def totals(self) -> Totals:
@@ -170,6 +164,30 @@ class Score:
     def bits_per_byte(self) -> float:
         return self.totals.bits_per_byte
 
+    def _region(self, since: int, start: int, end: int) -> Region:
+        """Sum the tokens that start from the character `since` up to `end`.
+
+        A word's tokens give the chance that the text goes on with it, or with any longer word that starts alike. The
+        correction multiplies by the chance of a break after the word, and divides by that of the break before it,
+        which the previous word has paid for (Pimentel and Meister 2024; Oh and Schuler 2024).
+        """
+        place, (starts, ends) = (self.start + start, self.start + end), self._edges
+        if start == end:
+            return Region("", *place, math.nan, math.nan, 0, False)
+        first, stop = bisect_left(starts, since), bisect_left(starts, end)
+        plain = corrected = math.fsum(self.surprisals[first:stop].tolist())
+        if stop > first:
+            corrected += self._paid_for_breaks[stop] - self._paid_for_breaks[first]
+        shares = ends[first] > start or bool(self.text[end : ends[stop]].strip())
+        return Region(self.text[start:end], *place, plain, corrected, stop - first, shares)
+
+    @cached_property
+    def _edges(self) -> tuple[list[int], list[int]]:
+        """Where each token starts, and where the one before it ends."""
+        starts, ends = self.located.offsets.T.tolist()
+        return starts, [0, *ends]
+
+    @cached_property
     def _paid_for_breaks(self) -> list[float]:
         """Before each token and after the last: the bits that move to what ends there, which are none inside a word."""
         is_break = np.append(self.breaks.starts[self.ids], True)

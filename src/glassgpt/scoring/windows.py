@@ -1,5 +1,6 @@
 """Cutting a sequence of any length into windows that a model can read."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -33,18 +34,27 @@ class Windowing(NamedTuple):
             raise GlassGPTError(f"a stride of {stride:,} would skip tokens; give a `window` at least as long")
         return cls(window, max(1, window // 2) if stride is None else int(stride))
 
+    def unread(self, lead: int, kept: int) -> int:
+        """How many of the `lead` tokens before a text are only in windows that would score nothing."""
+        stride = self._stride(kept)
+        return max(0, math.ceil((lead - self.window) / stride) * stride)
+
     def cut(self, pieces: Iterable[list[int]], score_from: int = 1, kept: int = 0) -> Iterator[Window]:
-        """Score a sequence, which need not all exist at once. Its first `kept` tokens open every window."""
-        kept = min(kept, self.window - 1)
-        stride, held, skipped = min(self.stride, self.window - kept), list[int](), 0
+        """Score a sequence, which need not all exist at once, from a place in its first window.
+
+        Its first `kept` tokens open every window.
+        """
+        stride, held, skipped = self._stride(kept), list[int](), 0
         for piece in pieces:
             held += piece
             start = 0
             while len(held) - start > self.window + 1:
-                if score_from - skipped <= self.window:  # else all of it is a prompt
-                    tokens = held[:kept] + held[start + kept : start + self.window + 1]
-                    yield Window(tokens, score_from - skipped, skipped, False)
-                    score_from = skipped + self.window + 1
+                tokens = held[:kept] + held[start + kept : start + self.window + 1]
+                yield Window(tokens, score_from - skipped, skipped, False)
+                score_from = skipped + self.window + 1
                 start, skipped = start + stride, skipped + stride
             del held[kept : kept + start]
         yield Window(held, score_from - skipped, skipped, True)
+
+    def _stride(self, kept: int) -> int:
+        return min(self.stride, self.window - kept)
