@@ -71,6 +71,11 @@ def test_rows_may_hold_conversations_or_an_instruction_and_its_input(cli, tiny, 
     assert (texts, err) == ([reply(tiny, "Hi", "Yo", "Bye"), reply(tiny, "Add\n\n1 2")], "")
 
 
+def test_an_input_beside_messages_is_named(cli, folder):
+    row = json.dumps({"messages": conversation("Hi"), "input": "1 2"}).encode()
+    assert "without 'input'" in cli("generate", "-f", "-", "-m", folder, *GREEDY, "--instruct", stdin=row).err
+
+
 def test_a_stored_instruction_format_words_the_input_too(cli, tiny, tmp_path):
     template = {"instruction": "Q {instruction} A", "instruction_with_input": "Q {instruction} I {input} A"}
     hf.write(replace(tiny.checkpoint, template=template), tmp_path / "tuned")

@@ -51,6 +51,11 @@ def test_a_file_of_rows_gives_its_prompts_and_not_its_syntax(cli, tiny, tiny_fol
         assert [(row["prompt"], row["text"]) for row in map(json.loads, result.out.splitlines())] == expected
 
 
+def test_a_field_makes_a_pipe_a_file_of_prompts(cli, tiny_folder):
+    out = cli("generate", "-m", tiny_folder, "--field", "q", "--json", stdin=b"id,q\n1,one\n2,two\n").out
+    assert [json.loads(line)["prompt"] for line in out.splitlines()] == ["one", "two"]
+
+
 def test_a_bad_row_is_named_before_anything_is_written(cli, tiny_folder, tmp_path):
     (tmp_path / "a.csv").write_text("prompt\nfine\nü\n", "utf-8")
     status, out, err = cli("generate", "-m", tiny_folder, "-f", tmp_path / "a.csv")
@@ -82,8 +87,8 @@ def test_models_side_by_side(cli, tiny, tiny_folder):
 
 
 def test_a_cut_prompt_is_reported(cli, tiny_folder):
-    for command in "predict", "generate":
-        assert "first 6 tokens were cut" in cli(command, "a" * 70, "--model", tiny_folder).err
+    for command in ["predict"], ["generate"], ["score", "b", "--stride", 1, "--prompt"]:
+        assert "first 6 tokens were cut" in cli(*command, "a" * 70, "--model", tiny_folder).err
 
 
 @pytest.mark.parametrize(

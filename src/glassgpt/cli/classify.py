@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import tee
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import glassgpt
 from glassgpt.api import Model
 from glassgpt.cli import options, terminal
+from glassgpt.cli.inputs import choose_paths, file_flags
 from glassgpt.cli.rows import Row, beside, open_rows
 from glassgpt.errors import GlassGPTError
 from glassgpt.progress import progress
@@ -25,12 +26,15 @@ def command(
     *,
     model: Annotated[str, Option("--model", "-m", help="A classifier: a folder, a file or a hub id.")],
     file: Annotated[
-        list[str] | None, Option("--file", "-f", help="A text on each line or row. May be repeated.")
+        list[str] | None, Option("--file", "-f", help="Label each line or row of this file. May be repeated.")
     ] = None,
     out: Annotated[Path | None, Option("--out", "-o", help="Write to this file.", metavar="FILE")] = None,
-    format: Annotated[str | None, Option(help="table, jsonl or csv.  [default: by --out, or table]")] = None,
+    format: Annotated[
+        str | None, Option(help="table, jsonl or csv.  [default: by the suffix of --out, or table]")
+    ] = None,
     pad_to: Annotated[
-        int | None, Option(help="Cut or pad texts to this many tokens, as the book's model needs.")
+        int | None,
+        Option(help="Cut or pad each text to this many tokens, as in training (120 for Raschka's spam classifier)."),
     ] = None,
     json: Annotated[bool, Option("--json", help="The same as --format jsonl.")] = False,
     reading: options.RowReading,
@@ -42,16 +46,22 @@ def command(
 
     Example: glassgpt classify --model spam --file messages.csv --out labelled.csv
     """
-    texts, counts = read_input(text, file or [], reading), Counter[str]()
-    inputs = [*(file or []), model, *filter(None, [loading["tokenizer"]])]
-    name_file, spellings = len(file or []) > 1 or any(Path(path).is_dir() for path in file or []), dict[str, str]()
-    with open_rows(out, format, json, inputs) as write:
+    how = Reading(**reading)
+    paths = choose_paths(text, file, file_flags(how), 'glassgpt classify --model spam "You have won a prize"')
+    texts = (one for path in paths for one in read_texts(path, how, by_line=True)) if paths else [Text([text or ""])]
+    name_file = len(paths) > 1 or any(Path(path).is_dir() for path in paths)
+    counts, spellings = Counter[str](), dict[str, str]()
+    with open_rows(out, format, json, [*paths, model, loading["tokenizer"] or "-"]) as write:
         lm = glassgpt.load(model, **loading)
         # On a terminal the rows themselves show the progress, and a bar would garble them.
         with progress("Classifying", show=out is not None or not sys.stdout.isatty()) as advance:
             for one, result in label(lm, texts, pad_to):
                 write(as_row(lm, one, result, name_file, spellings))
-                counts.update(texts=1, empty=int(result is None), cut=int(bool(result and result.dropped)))
+                counts["texts"] += 1
+                if result is None:
+                    counts["empty"] += 1
+                elif result.dropped:
+                    counts["cut"] += 1
                 advance(1)
         if counts["texts"] == counts["empty"]:
             raise GlassGPTError(f"there is no text to classify in {', '.join(file or ['the input'])}")
@@ -62,22 +72,8 @@ def command(
         terminal.note(f"note: {counts['cut']:,} of {counts['texts']:,} texts were too long, and labelled by {first}")
 
 
-def read_input(text: str | None, files: list[str], reading: dict[str, Any]) -> Iterable[Text]:
-    if files and text is not None:
-        raise GlassGPTError("give a text or --file, not both; repeat --file for each file")
-    if text not in (None, "-"):
-        options.refuse_row_flags(reading)
-        terminal.note_if_file(text)
-        return [Text([text])]
-    if not files and sys.stdin.isatty() and text is None:
-        raise GlassGPTError('give a text or --file, such as: glassgpt classify --model spam "You have won a prize"')
-    how = Reading(**reading)
-    return (one for path in files or ["-"] for one in read_texts(path, how, by_line=True))
-
-
 def label(lm: Model, texts: Iterable[Text], pad_to: int | None) -> Iterator[tuple[Text, Prediction | None]]:
     """Each text with its labels. An empty one has none, but keeps its place, so that the rows still line up."""
-
     ahead, behind = tee(checked(texts, lm.tokenizer))
     results = lm.classify_each((text.string for text in ahead if text.string.strip()), pad_to=pad_to)
     return ((text, next(results) if text.string.strip() else None) for text in behind)

@@ -10,18 +10,22 @@ from glassgpt.cli import options, terminal
 
 
 def command(
-    source: Annotated[str, Argument(help="Anything that --model takes.", show_default=False)],
+    source: Annotated[
+        str, Argument(help="The model to read: a hub id, a short name, a folder or a file.", show_default=False)
+    ],
     out: Annotated[Path, Argument(help="The folder (hf) or file (gguf, pth) to write.", show_default=False)],
     to: Annotated[str | None, Option(help="hf, gguf or pth.  [default: by OUT's suffix, else hf]")] = None,
-    dtype: Annotated[str, Option(help="For gguf: f32, or f16 at half the size.")] = "f32",
+    dtype: Annotated[str, Option(help="The type of a gguf file's matrices: f32, or f16 at half the size.")] = "f32",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already at OUT.")] = False,
     *,
     opening: Annotated[dict[str, Any], options.FlagsOf(glassgpt.load, "tokenizer", "heads")],
     json: options.Json = False,
 ) -> None:
-    """Write a model for transformers (hf), llama.cpp (gguf) or the GPTModel of Raschka's book (pth).
+    """Export a model for another program.
 
-    Example: glassgpt convert gpt2 gpt2.gguf --to gguf --dtype f16
+    The formats are hf for transformers, gguf for llama.cpp, and pth for the code of Raschka's book.
+
+    Example: glassgpt convert gpt2 gpt2.gguf --dtype f16
     """
     from glassgpt.checkpoint import book, converting, reading
     from glassgpt.sources import open_checkpoint
@@ -36,5 +40,7 @@ def command(
     config = book.book_config(checkpoint.config)
     if json:
         terminal.write_json({"out": str(out), "to": to, "dtype": dtype, "config": config})
+    elif to == "pth":
+        terminal.write(f"Wrote {out}, a state dict for GPTModel({config})\n")
     else:
-        print(f"Wrote {terminal.visible(str(out))}" + (f", a state dict for GPTModel({config})" if to == "pth" else ""))
+        terminal.write(f"Wrote {out}\n")

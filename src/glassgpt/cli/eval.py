@@ -43,7 +43,7 @@ def perplexity(
     loading: options.Loading,
     json: options.Json = False,
 ) -> None:
-    """Perplexity and bits per byte of a corpus.
+    """Measure perplexity and bits per byte on a corpus.
 
     Example: glassgpt eval perplexity wiki.test.raw --stride 1024
     """
@@ -84,7 +84,7 @@ def choice(
     loading: options.Loading,
     json: options.Json = False,
 ) -> None:
-    """Multiple choice, or minimal pairs.
+    """Answer multiple-choice questions, or judge minimal pairs.
 
     A row of JSONL or CSV has the fields context, choices and label (from 0), or good and bad.
 
@@ -107,7 +107,7 @@ def harness(
 ) -> None:
     """Run tasks of lm-evaluation-harness.
 
-    This needs the extra lm-eval.
+    This needs the lm-eval extra.
 
     Example: glassgpt eval harness lambada_openai piqa --limit 500
     """
@@ -153,7 +153,7 @@ def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
                 terminal.write_json({"model": name, **result.counts, **flatten(result), **result.settings})
             else:
                 counts = {key: f"{number:,}" for key, number in (result.counts | result.settings).items()}
-                metrics = {key: spell(key, estimate) for key, estimate in result.metrics.items()}
+                metrics = {key: show(key, estimate) for key, estimate in result.metrics.items()}
                 columns.append({"model": terminal.visible(name), **metrics, **counts})
     finally:
         if columns:
@@ -161,10 +161,12 @@ def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
 
 
 def flatten(result: Result) -> dict[str, float | None]:
-    pairs = (((key, value), (f"{key}_stderr", stderr)) for key, (value, stderr) in result.metrics.items())
-    return {key: rows.finite(value) for pair in pairs for key, value in pair}
+    values = {}
+    for key, (value, stderr) in result.metrics.items():
+        values |= {key: value, f"{key}_stderr": stderr}
+    return rows.finite(values)
 
 
-def spell(name: str, estimate: Estimate) -> str:
-    form = ".2%" if name.endswith("accuracy") else ",.3f" if name == "perplexity" else ",.4f"
+def show(name: str, estimate: Estimate) -> str:
+    form = {"accuracy": ".2%", "normalized_accuracy": ".2%", "perplexity": ",.3f"}.get(name, ",.4f")
     return " ± ".join(format(value, form) for value in estimate if not math.isnan(value))

@@ -3,18 +3,19 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import glassgpt
 from glassgpt.api import Model
 from glassgpt.cli import options, terminal
+from glassgpt.cli.inputs import choose_paths, file_flags
 from glassgpt.decoding.sampling import Sampling
-from glassgpt.errors import GlassGPTError
+from glassgpt.errors import GlassGPTError, warn, warn_if_cut
 from glassgpt.results import Generation, Stream
 from glassgpt.template import PLAIN_TEMPLATE, Turns, apply_template
-from glassgpt.text.inputs import Reading, Text, read_texts
+from glassgpt.text.inputs import Reading, Text, describe, read_texts
 from glassgpt.text.records import blame
 
 PROMPT_FIELDS, INPUT_FIELDS = ("prompt", "text", "instruction", "messages"), ("input", "context")
@@ -24,7 +25,7 @@ def command(
     prompt: Annotated[str | None, Argument(help="The text to continue, or - for standard input.")] = None,
     *,
     file: Annotated[
-        list[str] | None, Option("--file", "-f", help="A prompt on each line or row. May be repeated.")
+        list[str] | None, Option("--file", "-f", help="Continue each line or row of this file. May be repeated.")
     ] = None,
     instruct: options.Instruct = False,
     system: options.System = None,
@@ -44,16 +45,16 @@ def command(
     sampling, names = options.sampling(settings, schema), model or [options.DEFAULT_MODEL]
     as_message = instruct or system is not None
     inputs = INPUT_FIELDS if as_message and reading["field"] is None else ()
-    texts = read_prompts(prompt, file or [], reading, inputs)
+    texts = read_prompts(prompt, file, Reading(**reading), inputs)
     for name in names:
         lm = glassgpt.load(name, **loading)
         streams = [prepare(lm, text, sampling, as_message, system, inputs) for text in texts]
-        terminal.note_if_cut(max(stream.dropped for stream in streams))
+        warn_if_cut(max(stream.dropped for stream in streams))
         if not as_message and texts[0].chunks and lm.is_bare(texts[0].string):
             terminal.note(f"note: {name} is a chat model; for an answer, add --instruct or use glassgpt chat")
         if len(names) > 1 and not json:
             terminal.write(f"── {name} ──\n")
-        if json or file:
+        if json or texts[0].record:
             write_batch(name, texts, lm.run(streams), json, "\n" if as_message else "")
         else:
             write_stream("" if as_message else texts[0].string, streams[0])
@@ -61,20 +62,16 @@ def command(
             terminal.note(f"note: --max-tokens cut {cut:,} of {len(streams):,} texts short, so they are not complete")
 
 
-def read_prompts(prompt: str | None, files: list[str], reading: dict[str, Any], inputs: Sequence[str]) -> list[Text]:
-    if not files:
-        if prompt is None and sys.stdin.isatty():
-            raise GlassGPTError('give a prompt, such as: glassgpt generate "Once upon a time"')
-        options.refuse_row_flags(reading)
-        terminal.note_if_file(prompt or "")
-        return [Text([options.read_prompt("-" if prompt is None else prompt, reading["encoding"])])]
-    if prompt is not None:
-        raise GlassGPTError("give a prompt or --file, not both")
-    how, texts = Reading(**reading), list[Text]()
-    for file in files:
-        rows = list(read_texts(file, how, PROMPT_FIELDS, True, keep_indent=True, used=inputs, lists=["messages"]))
+def read_prompts(prompt: str | None, files: list[str] | None, how: Reading, inputs: Sequence[str]) -> list[Text]:
+    """Standard input is one prompt, unless a flag says that it is a file of them."""
+    paths = choose_paths(prompt, files, file_flags(how), 'glassgpt generate "Once upon a time"')
+    if not (files or file_flags(how)):
+        return [Text([options.read_prompt("-" if prompt is None else prompt, how.encoding)])]
+    texts: list[Text] = []
+    for path in paths:
+        rows = list(read_texts(path, how, PROMPT_FIELDS, True, keep_indent=True, used=inputs, lists=["messages"]))
         if not rows:
-            raise GlassGPTError(f"{file} holds no prompts; put one on each line")
+            raise GlassGPTError(f"{describe(path)} holds no prompts; put one on each line")
         texts += rows
     return texts
 
@@ -84,9 +81,12 @@ def prepare(
 ) -> Stream:
     """A row's instruction and input are worded as they were in training."""
     record, prompt = text.record, given(text)
+    more = record.trimmed(name, "") if record and (name := record.only(*inputs)) else ""
     if not isinstance(prompt, str):
+        if more:
+            warn(f"the model reads a row's messages alone, without {name!r}")
         prompt = options.with_system(system, prompt)
-    elif not (record and (name := record.only(*inputs)) and (more := record.trimmed(name, ""))):
+    elif not more:
         prompt = options.worded(lm, prompt, as_message, system)
     elif lm.checkpoint.template and lm.checkpoint.chat_template is None:
         prompt = (f"{system}\n\n" if system else "") + apply_template(lm.checkpoint.template, prompt, more)

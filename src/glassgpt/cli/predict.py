@@ -9,7 +9,7 @@ from typer import Option
 import glassgpt
 from glassgpt.cli import options, terminal
 from glassgpt.display import percent
-from glassgpt.errors import GlassGPTError
+from glassgpt.errors import GlassGPTError, warn_if_cut
 from glassgpt.results import Prediction
 
 
@@ -42,7 +42,7 @@ def command(
             lm = glassgpt.load(name, **loading, drafts=False)
             worded = options.worded(lm, text, instruct, system)
             result = lm.predict(worded, 10 if top is None else top, choices=choice or None)
-            terminal.note_if_cut(result.dropped)
+            warn_if_cut(result.dropped)
             if json:
                 rest = {} if choice else {"remainder": remainder(result)}
                 rows = [asdict(token) for token in result.top]

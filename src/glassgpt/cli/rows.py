@@ -122,11 +122,16 @@ WRITERS = {"table": TableRows, "jsonl": JsonRows, "csv": CsvRows}
 def choose_format(out: Path | None, format: str | None, json: bool, formats: Iterable[str] = WRITERS) -> str:
     if json and format not in (None, "jsonl"):
         raise GlassGPTError("give --json or --format, not both")
-    if format is None and out and not json and out.suffix.lower() not in SUFFIXES:
+    if format is not None:
+        check_choice("--format", format, tuple(formats))
+        return format
+    if json:
+        return "jsonl"
+    if out is None:
+        return "table"
+    if out.suffix.lower() not in SUFFIXES:
         raise GlassGPTError(f"end --out in one of {', '.join(SUFFIXES)}")
-    format = format or ("jsonl" if json else SUFFIXES[out.suffix.lower()] if out else "table")
-    check_choice("--format", format, tuple(formats))
-    return format
+    return SUFFIXES[out.suffix.lower()]
 
 
 @contextmanager
@@ -140,7 +145,9 @@ def open_out(out: Path | None, format: str, inputs: Iterable[PathLike]) -> Itera
         raise GlassGPTError(f"--out must name a file in a folder that exists, not {out}")
     inputs = list(inputs)
     folders = [path.resolve() for path in map(Path, inputs) if path.is_dir() and not model_files(path)]
-    check_replaceable(out, [*inputs, out] if any(map(out.resolve().is_relative_to, folders)) else inputs)
+    if any(map(out.resolve().is_relative_to, folders)):
+        inputs.append(out)
+    check_replaceable(out, inputs)
     encoding = "utf-8-sig" if format == "csv" else "utf-8"  # Excel reads UTF-8 only after a byte-order mark
     with atomic(out) as temporary, temporary.open("w", encoding=encoding, errors="replace", newline="\n") as stream:
         yield stream

@@ -1,6 +1,5 @@
 """glassgpt score"""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import tee
@@ -11,7 +10,8 @@ from typer import Argument, Option
 
 import glassgpt
 from glassgpt.api import Model
-from glassgpt.cli import options, rows, terminal
+from glassgpt.cli import options, rows
+from glassgpt.cli.inputs import choose_paths, file_flags
 from glassgpt.cli.score_input import Input, Item
 from glassgpt.cli.score_output import COLUMNS, REPORTS, Report
 from glassgpt.errors import GlassGPTError, check_choice, warn
@@ -22,25 +22,34 @@ from glassgpt.text.inputs import Reading, checked
 
 Bos = Annotated[bool, Option("--bos", help="Put end-of-text before each text, so that its first token is scored too.")]
 Window = Annotated[int | None, Option(help="Tokens that the model reads at once.  [default: its context, up to 4096]")]
-Stride = Annotated[int | None, Option(help="Tokens that each later window scores.  [default: half the window]")]
+Stride = Annotated[int | None, Option(help="How far the window slides each time.  [default: half the window]")]
 Keep = Annotated[list[str] | None, Option(help="Copy this field to the output. May be repeated.")]
 ReadingFlags = Annotated[dict[str, Any], options.FlagsOf(Reading, group="Reading")]
 
 
 def command(
     text: Annotated[str | None, Argument(help="The text to score, or - for standard input.")] = None,
-    file: Annotated[list[str] | None, Option("--file", "-f", help="Text, rows or a folder. May be repeated.")] = None,
+    file: Annotated[
+        list[str] | None, Option("--file", "-f", help="Score this file, or every file in this folder. May be repeated.")
+    ] = None,
     join: Annotated[
         list[str] | None, Option(help="Join the rows that agree in this field into one text. May be repeated.")
     ] = None,
     separator: Annotated[
         str | None, Option(help="Put this between joined rows.  [default: spaces as in writing]")
     ] = None,
-    alone: Annotated[bool, Option("--alone", help="Score rows of single words each by itself.")] = False,
+    alone: Annotated[
+        bool, Option("--alone", help="Score rows of single words one by one, without joining them.")
+    ] = False,
     prompt: Annotated[str | None, Option(help="Read this before each text, without scoring it.")] = None,
     keep: Keep = None,
-    by: Annotated[str | None, Option(help="A row for each token, word or text.  [default: token; --join: row]")] = None,
-    format: Annotated[str | None, Option(help="table, color, jsonl or csv.  [default: by --out, or table]")] = None,
+    by: Annotated[
+        str | None,
+        Option(help="Write a row for each token, word or text.  [default: token; with --join, each input row]"),
+    ] = None,
+    format: Annotated[
+        str | None, Option(help="table, color, jsonl or csv.  [default: by the suffix of --out, or table]")
+    ] = None,
     out: Annotated[Path | None, Option("--out", "-o", help="Write to this file.")] = None,
     bos: Bos = False,
     window: Window = None,
@@ -60,16 +69,18 @@ def command(
     if not join and (by == "row" or separator is not None):
         raise GlassGPTError("--by row and --separator are for joined rows; add --join with the field that groups them")
     format, how = rows.choose_format(out, format, json, REPORTS), Reading(**reading)
-    paths = choose_paths(text, file, bool(how.field is not None or how.lines or how.read_as or join))
-    source = Input(
-        text, paths, not file, how, keep or [], join or [], separator, alone or prompt is not None, bool(prompt)
-    )
+    flags = ["--join"] if join else file_flags(how)
+    given = choose_paths(text, file, flags, 'glassgpt score "The cat sat on the mat"')
+    paths = [str(one) for path in given for one in (find_files([path]) if Path(path).is_dir() else [path])]
+    source = Input(text, paths, how, keep or [], join or [], separator, prompt, alone=alone, echoed=not file)
     with rows.open_out(out, format, [*paths, *names, loading.get("tokenizer") or "-"]) as stream:
         read, total = source.prepare(times=len(names))
         report = REPORTS[format](stream, by)
         for name in names:
             lm = glassgpt.load(name, **loading, drafts=False)
-            items = (replace(one, labels={"model": name, **one.labels}) if len(names) > 1 else one for one in read())
+            items = read()
+            if len(names) > 1:
+                items = (replace(one, labels={"model": name, **one.labels}) for one in items)
             settings = {"bos": bos, "stride": stride, "window": window, "prompt": prompt}
             # On a terminal the rows themselves show the progress, and a bar would garble them.
             with progress("Scoring", total, not stream.isatty()) as advance:
@@ -90,24 +101,10 @@ def write_scores(
             yield part
             advance(int(part.located.sizes.sum()))
             tokens += len(part.ids)
-            if part.last and settings["window"] is None and part.window < min(lm.context, tokens):
-                warn(f"long texts are read in windows of {part.window:,} tokens, {part.stride:,} apart; see `window`")
             if part.last:
-                return
+                break
+        if settings["window"] is None and part.window < min(lm.context, tokens):
+            warn(f"long texts are read in windows of {part.window:,} tokens, {part.stride:,} apart; see `window`")
 
     for item in behind:
         report.add(item, parts_of_one())
-
-
-def choose_paths(text: str | None, files: list[str] | None, needs_file: bool) -> list[str]:
-    """The files to read; none for a text that is an argument."""
-    if files and text is not None:
-        raise GlassGPTError("give a text or --file, not both; repeat --file for each file")
-    if text is None and not files and sys.stdin.isatty():
-        raise GlassGPTError('give a text or --file, such as: glassgpt score "The cat sat on the mat"')
-    if text is None or text == "-":
-        return [str(one) for path in files or ["-"] for one in (find_files([path]) if Path(path).is_dir() else [path])]
-    if needs_file:
-        raise GlassGPTError("--lines, --field, --join and --read-as apply to files; put --file before the file's name")
-    terminal.note_if_file(text)
-    return []

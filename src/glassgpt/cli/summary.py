@@ -10,14 +10,22 @@ from glassgpt.errors import GlassGPTError, check_choice
 
 
 def command(
-    model: Annotated[str | None, Option("--model", "-m", help="Any model that predict takes.  [default: gpt2]")] = None,
-    preset: Annotated[str | None, Option(help="GPT_CONFIG_124M at a size: 124M, 355M, 774M or 1558M.")] = None,
+    model: Annotated[
+        str | None, Option("--model", "-m", help="A hub id, a short name, a folder or a file.  [default: gpt2]")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(help="Start from an untrained GPT-2 of this size: 124M, 355M, 774M or 1558M.")
+    ] = None,
     layers: Annotated[int | None, Option(help="Change the number of blocks.")] = None,
-    heads: Annotated[int | None, Option(help="Change the number of attention heads, or supply it.")] = None,
+    heads: Annotated[
+        int | None, Option(help="Change the number of attention heads, or give it if the file does not.")
+    ] = None,
     width: Annotated[int | None, Option(help="Change the embedding width.")] = None,
     context: Annotated[int | None, Option(help="Change the context length.")] = None,
     vocab_size: Annotated[int | None, Option(help="Change the size of the vocabulary.")] = None,
-    tie: Annotated[bool | None, Option("--tie/--no-tie", help="Share the token embedding with the head.")] = None,
+    tie: Annotated[
+        bool | None, Option("--tie/--no-tie", help="Share the token embedding with the output head, or do not.")
+    ] = None,
     batch_size: Annotated[int, Option(help="Sequences in the batch.")] = 1,
     tokens: Annotated[int | None, Option(help="Tokens in each sequence.  [default: the context]")] = None,
     json: options.Json = False,
