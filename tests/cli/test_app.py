@@ -12,17 +12,26 @@ import glassgpt
 from glassgpt import GlassGPTError, errors
 from glassgpt.cli import COMMANDS, signatures
 
-PAGES = [*COMMANDS, *(f"eval {task}" for task in ("perplexity", "cloze", "choice", "harness"))]
+PAGES = ["", *COMMANDS, *(f"eval {task}" for task in ("perplexity", "cloze", "choice", "harness"))]
+# Types, constants, keyword arguments, class and constant names, and the backticks of Python's messages.
+PYTHON = r"[<{]\w|\w\[|\b(None|True|False|str|int|float|bool|dict|tuple|INTEGER|FLOAT|GPTModel)\b|\bGPT_|\w=|`"
+VALUES = {
+    *("N", "X", "TEXT", "FILE", "FOLDER", "PATH", "FIELD", "FORMAT", "UNIT", "ENCODING", "REGEX", "HOST", "KEY"),
+    *("MODEL", "TOKENIZER", "PRECISION", "DEVICE", "DTYPE", "PRESET", "FAMILY", "SIZE", "OPTIMIZER", "/"),
+}
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_help_has_an_example_and_no_python_types(cli, page):
     text = cli(*page.split(), "--help").out
     assert f"glassgpt {page}" in " ".join(text.partition("Example")[2].split())
-    assert not re.search(r"<\w|list\[|\bNone\b", text)
+    assert not re.search(r"Example: .*\n.", text)  # one that is wrapped cannot be copied
+    assert not re.search(PYTHON, text)
+    assert set(re.findall(r"(?m)^  (?:-\w, )?--[a-z-]+ (\S+)", text)) <= VALUES
+    assert not re.search(r"(?m)^  \w+ .*\w\.\.\.$", text.partition("Commands:")[2])  # a summary that was cut short
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("eval", "summary", "train", "convert")])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("", "eval", "summary", "train", "convert")])
 def test_every_command_that_runs_a_model_has_all_load_options(cli, page):
     flags = set(re.findall(r"--[a-z-]+", cli(*page.split(), "--help").out))
     assert flags >= {"--precision", "--device", "--threads", "--tokenizer", "--heads", "--context"}

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any
 
@@ -41,6 +42,7 @@ def main() -> None:
 
 def prepare_output() -> None:
     """Write the same bytes to a file or pipe on every system, and have a console show colours."""
+    sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115  # it is None if the shell has closed it
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -95,6 +97,8 @@ def run(arguments: Sequence[str]) -> int:
         note(f"error: {spell(str(error))}")
     except MemoryError:
         note("error: out of memory; try a smaller model or batch, or --precision int8")
+    except RecursionError:
+        note("error: the input is nested too deeply; flatten it")
     finally:
         use_flags({})
     return 1

@@ -14,7 +14,7 @@ from glassgpt.text.inputs import Reading
 from glassgpt.text.reading import read_json_object, read_text
 
 DEFAULT_MODEL = "gpt2"
-_MODEL = "A hub id, a short name such as gpt2-medium, a folder, a .pth or .pt file, or 'untrained'."
+_MODEL = "A hub id, a short name such as gpt2-medium, a folder, a checkpoint file, or untrained."
 
 Prompt = Annotated[str, Argument(help="The text to continue, or - for standard input.", show_default=False)]
 Model = Annotated[str, Option("--model", "-m", help=_MODEL)]
@@ -24,10 +24,11 @@ Settings = Annotated[dict[str, Any], FlagsOf(Sampling, group="Sampling")]
 Encoding = Annotated[str, Option(help="The encoding of input that has no byte-order mark.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
 RowReading = Annotated[dict[str, Any], FlagsOf(Reading, "field", "read_as", "encoding", group="Reading")]
-Instruct = Annotated[bool, Option("--instruct", help="Word the prompt as a user's message, by the model's template.")]
-System = Annotated[str | None, Option(help="A system message to put before the user's.", metavar="TEXT")]
+Instruct = Annotated[bool, Option("--instruct", help="Send the prompt as a user's message, in the chat template.")]
+System = Annotated[str | None, Option(help="Put this system message before the user's.", metavar="TEXT")]
 Schema = Annotated[
-    str | None, Option(help="Write JSON that fits this schema.", metavar="FILE", rich_help_panel="Sampling")
+    str | None,
+    Option(help="Write JSON that fits the JSON schema in this file.", metavar="FILE", rich_help_panel="Sampling"),
 ]
 
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import copy
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, Signature, getdoc, signature
 from typing import Annotated, Any, get_args
 
 from typer import Option, Typer
@@ -17,20 +17,17 @@ from glassgpt.flags import Flag
 
 WINDOWS = sys.platform == "win32"
 FILE_LISTS = ("file", "files", "val")  # the parameters that may hold several inputs
-# A later number may override an earlier one, as after an alias. A second of these would silently drop the first.
-INPUTS = (
-    "model",
-    "from_",
-    "tokenizer",
-    "config",
-    "include_path",
-    "field",
-    "label",
-    "prompt",
-    "system",
-    "schema",
-    "regex",
-)
+# What help shows for a flag's value, where the last word of its name would not do.
+PLACEHOLDERS = {
+    **dict.fromkeys(("field", "join", "keep", "label"), "FIELD"),
+    **dict.fromkeys(("config", "file", "val"), "FILE"),
+    **dict.fromkeys(("format", "read_as", "to"), "FORMAT"),
+    **dict.fromkeys(("prompt", "separator", "stop"), "TEXT"),
+    "by": "UNIT",
+    "from_": "MODEL",
+    "include_path": "FOLDER",
+    "out": "PATH",
+}
 
 
 class FlagsOf:
@@ -51,7 +48,7 @@ class FlagsOf:
 def add_command(app: Typer, name: str | None, command: Callable[..., None] | Typer) -> None:
     """Add a function, or a group of them."""
     if not isinstance(command, Typer):
-        app.command(name, cls=Command)(_spelled_out(command))
+        app.command(name, cls=Command, help=_examples_unwrapped(command))(_spelled_out(command))
         return
     group = Typer(rich_markup_mode=None, help=command.info.help)
     for member in command.registered_commands:
@@ -62,15 +59,20 @@ def add_command(app: Typer, name: str | None, command: Callable[..., None] | Typ
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a flag that is repeated, where typer would drop all but its last value."""
         *_, given = self.make_parser(ctx).parse_args(list(args))
         for one, times in Counter(given).items():
-            if times > 1 and one.name in INPUTS and not one.multiple:
+            if times > 1 and not one.multiple:
                 ctx.fail(f"{max(one.opts, key=len)} is given {times} times, and this command takes only one")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
         use_flags({str(one.name): max(one.opts, key=len) for one in self.params if one.param_type_name == "option"})
         return super().invoke(ctx)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """typer puts braces around a required argument."""
+        return [piece.replace("{", "").replace("}", "") for piece in super().collect_usage_pieces(ctx)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Put flags under their headings, which typer does only in its boxed style."""
@@ -85,6 +87,11 @@ class Command(TyperCommand):
             if records:
                 with formatter.section(heading):
                     formatter.write_dl(records)
+
+
+def _examples_unwrapped(command: Callable[..., None]) -> str:
+    """An example can be copied only if it stays on one line, which a backspace before its paragraph asks for."""
+    return (getdoc(command) or "").replace("\n\nExample:", "\n\n\b\nExample:")
 
 
 def _spelled_out(command: Callable[..., None]) -> Callable[..., None]:
@@ -130,7 +137,8 @@ def _with_placeholder(parameter: Parameter) -> Parameter:
     kinds, name = (kind, *get_args(kind)), parameter.name.rstrip("_").upper()
     if info.metavar is None and bool not in kinds:
         number = "N" if int in kinds else "X" if float in kinds else None
-        info.metavar = name if isinstance(info, ArgumentInfo) else number or name.rpartition("_")[2]
+        word = PLACEHOLDERS.get(parameter.name, name.rpartition("_")[2])
+        info.metavar = name if isinstance(info, ArgumentInfo) else number or word
     return parameter.replace(kind=Parameter.KEYWORD_ONLY, annotation=Annotated[kind, info])
 
 
