@@ -291,7 +291,7 @@ def save_model(folder, config, tensors, tokenizer, template=None):
         name: tensors.get(name) or Tensor.of(noise.normal(0, 0.2, shape).astype(np.float32))
         for name, shape in config.tensor_shapes().items()
     }
-    hf.write(Checkpoint.build(config, tensors, tokenizer, chat_template=template), folder)
+    hf.write(Checkpoint(config, tensors, tokenizer, chat_template=template), folder)
     return str(folder)
 
 

@@ -48,7 +48,8 @@ class EventStream(Response):
                 while batch is not None:
                     for data in _writes(batch):
                         await send({"type": "http.response.body", "body": data, "more_body": True})
-                        await asyncio.sleep(0)  # sending to a fast reader never waits, and a batch may be long
+                        if len(data) >= PIECE:  # more may follow, and sending to a fast reader never waits
+                            await asyncio.sleep(0)
                     batch = await anext(self.batches, None)
                 ending = b"data: [DONE]\n\n"
             except Exception as error:
