@@ -175,10 +175,10 @@ def check_position(position: Any, length: int) -> int:
     return check_int("position", position, -length, length - 1) % length
 
 
-def check_finite(logits: Floats) -> Floats:
-    if not np.isfinite(logits).all():
-        raise GlassGPTError("the logits are not finite; the hidden states or the weights are too large for float32")
-    return logits
+def check_finite(results: Floats) -> Floats:
+    if not np.isfinite(results).all():
+        raise GlassGPTError("the results are not finite; the hidden states or the weights are too large for float32")
+    return results
 
 
 def read_only(array: np.ndarray) -> Any:

@@ -20,6 +20,7 @@ from glassgpt.server.job import Update
 from glassgpt.server.responses import EventStream, Json, Object, encode
 from glassgpt.server.threads import in_thread
 from glassgpt.server.worker import Worker
+from glassgpt.tokenizer import Tokenizer
 
 MAX_TOKENS = 2**22  # read and written, in one request
 MAX_LOGPROBS = 1_000_000  # in one response
@@ -33,6 +34,15 @@ class Fitted(NamedTuple):
 
     ids: list[int]
     sampling: Sampling
+
+
+def label(tokenizer: Tokenizer, token: int) -> str:
+    """A token's text or, where it is part of a character, its bytes. Replacement characters would collide."""
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class Answer(ABC):
@@ -49,6 +59,7 @@ class Answer(ABC):
     ) -> None:
         self.worker, self.body, self.prompts, self.echo, self.alternatives = worker, body, prompts, echo, alternatives
         self.model, self.tokenizer = worker.model, worker.model.tokenizer
+        self.label = cache(partial(label, self.tokenizer))
         self.streams: list[Stream] = []
         self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -92,14 +103,6 @@ class Answer(ABC):
         scored = len(stream.prompt_ids) - 1 if self.echo else 0
         start = 0 if update.is_first else scored + update.new.start
         return stream.logprobs[start : scored + update.new.stop]
-
-    def label(self, token: int) -> str:
-        """A token's text or, where it is part of a character, its bytes. Replacement characters would collide."""
-        data = self.tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _fit_prompts(self, max_tokens: int | None) -> list[Fitted]:
         asked = self.body.sampling(self.default_max_tokens if max_tokens is None else max_tokens)

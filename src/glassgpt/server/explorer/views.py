@@ -13,6 +13,7 @@ from glassgpt.decoding.sampling import RAW, Sampling, likeliest
 from glassgpt.edits import Edit, check_heads, check_site
 from glassgpt.errors import GlassGPTError, check_int
 from glassgpt.inspection import Inspection, top_probabilities
+from glassgpt.inspection.tracer import check_finite
 from glassgpt.server.explorer.bodies import AttentionBody, ContrastBody, InspectBody, PatchBody, SamplingBody
 from glassgpt.server.explorer.pipeline import pipeline
 from glassgpt.server.explorer.prompts import as_ids, differences, token, window
@@ -117,11 +118,13 @@ def weights(seen: Inspection, body: AttentionBody) -> list[Object]:
         return []
     if config.n_layers * config.n_heads * length**2 <= ALL_HEADS_WEIGHTS:
         heads = list(product(range(config.n_layers), range(config.n_heads)))
-    triangles = np.rint(np.nan_to_num(seen.attention_of(heads)[:, np.tri(length, dtype=bool)]) * 65535).astype("<u2")
-    return [
-        {"layer": layer, "head": head, "weights": b64encode(triangle.tobytes()).decode()}
-        for (layer, head), triangle in zip(heads, triangles, strict=True)
-    ]
+    lower = np.tri(length, dtype=bool)
+
+    def packed(square: Floats) -> str:
+        return b64encode(np.rint(square[lower] * 65535).astype("<u2").tobytes()).decode()
+
+    squares = zip(heads, check_finite(seen.attention_of(heads)), strict=True)
+    return [{"layer": layer, "head": head, "weights": packed(square)} for (layer, head), square in squares]
 
 
 def last_logits(lm: Model, ids: list[int], edits: list[Edit] | None = None) -> Floats:
