@@ -11,7 +11,7 @@ import glassgpt
 import glassgpt.cli
 from glassgpt import linux
 
-pytest_plugins = ["skipping"]
+pytest_plugins = ["skips"]
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # PyTorch's threads spin, which is ruinous on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=HealthCheck)

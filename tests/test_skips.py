@@ -31,6 +31,6 @@ def test_another_mistake(): from json import nothing
 def test_only_a_missing_package_skips(flags, expected, tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
-    plugin = ["-o", f"pythonpath='{Path(__file__).parent.as_posix()}'", "-p", "skipping", "--disable-plugin-autoload"]
+    plugin = ["-o", f"pythonpath='{Path(__file__).parent.as_posix()}'", "-p", "skips", "--disable-plugin-autoload"]
     command = [sys.executable, "-m", "pytest", *plugin, "--continue-on-collection-errors", "--tb=no", *flags]
     assert f" {expected} in " in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
