@@ -49,11 +49,6 @@ def worded(lm: glassgpt.Model, text: str, instruct: bool, system: str | None) ->
     return with_system(system, [{"role": "user", "content": text}])
 
 
-def refuse_row_flags(reading: dict[str, Any]) -> None:
-    if reading["field"] is not None or reading["read_as"] is not None:
-        raise GlassGPTError("--field and --read-as apply to files; put --file before the file's name")
-
-
 def read_prompt(argument: str, encoding: str) -> str:
     """The argument, or standard input without the line end that `echo` adds."""
     return read_text("-", encoding).removesuffix("\n") if argument == "-" else argument

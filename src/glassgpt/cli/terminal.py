@@ -45,11 +45,6 @@ def note(message: str) -> None:
     print(visible(spell(" ".join(message.splitlines()))), file=sys.stderr)
 
 
-def note_if_cut(dropped: int) -> None:
-    if dropped:
-        note(f"note: the prompt is longer than the context, so its first {dropped:,} tokens were cut")
-
-
 def note_if_file(text: str) -> None:
     """For a command that takes a text, or --file."""
     if os.path.isfile(text):  # noqa: PTH113  # Path.is_file raises on a long text
