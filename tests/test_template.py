@@ -33,6 +33,10 @@ def chat(theirs, tokenizer):
     return ChatTemplate(theirs.chat_template, tokenizer)
 
 
+def encode(chat, messages):
+    return chat.tokenizer.encode(chat.render_escaped(messages), escaped=True)
+
+
 TEXTS = st.text(st.sampled_from(" \n\tab.é猫{}%<|>0"), max_size=12)
 
 
@@ -40,7 +44,7 @@ TEXTS = st.text(st.sampled_from(" \n\tab.é猫{}%<|>0"), max_size=12)
 def test_ids_equal_transformers(chat, theirs, texts, system):
     messages = conversation(*texts, system=system)
     assert chat.render(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    assert chat.encode(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert encode(chat, messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_ids_equal_transformers(chat, theirs, texts, system):
     ],
 )
 def test_special_tokens_typed_in_a_message_stay_text(chat, tokenizer, content):
-    ids, harmless = (chat.encode(conversation(text, text, text, system=text)) for text in (content, "a"))
+    ids, harmless = (encode(chat, conversation(text, text, text, system=text)) for text in (content, "a"))
     assert [i for i in ids if i < 17] == [i for i in harmless if i < 17]  # SmolLM2's special tokens come first
     assert tokenizer.decode(ids) == chat.render(conversation(content, content, content, system=content))
 
@@ -63,13 +67,13 @@ def test_the_mask_covers_replies_and_their_end_tokens(chat, theirs, tokenizer):
     learned = [i for i, flag in zip(ids, mask, strict=True) if flag]
     assert tokenizer.decode(learned) == "Hello there.<|im_end|>No: <|im_end|>!<|im_end|>"
     assert learned.count(chat.end_id) == 2
-    assert ids[: len(prompt := chat.encode(messages[:4]))] == prompt
+    assert ids[: len(prompt := encode(chat, messages[:4]))] == prompt
     assert chat.encode_turns(messages[:3])[0] == theirs.apply_chat_template(messages[:3])["input_ids"][:-1]
 
 
 def test_a_reply_that_starts_with_a_new_line_does_not_merge_with_its_prompt(chat):
     ids, mask = chat.encode_turns(conversation("Hi", "\n\nHello"))
-    assert ids[: mask.index(True)] == chat.encode(conversation("Hi"))
+    assert ids[: mask.index(True)] == encode(chat, conversation("Hi"))
 
 
 def test_the_end_token_is_the_templates_own(theirs):
@@ -104,7 +108,11 @@ def test_an_instruction_template_writes_the_beginning_token_once():
     inner.add_special_tokens(["<s>"])
     inner.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
     tokenizer = Tokenizer(inner)
-    assert ChatTemplate(chat_source(None, PLAIN_TEMPLATE, tokenizer), tokenizer).encode(conversation("ab")) == [2, 0, 1]
+    assert encode(ChatTemplate(chat_source(None, PLAIN_TEMPLATE, tokenizer), tokenizer), conversation("ab")) == [
+        2,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +133,7 @@ def test_an_instruction_template_writes_the_beginning_token_once():
 )
 def test_bad_messages(chat, messages, cause):
     with pytest.raises(GlassGPTError, match=re.escape(cause)):
-        chat.encode(messages)
+        encode(chat, messages)
 
 
 def test_a_system_message_is_never_dropped_in_silence(tokenizer):

@@ -69,12 +69,12 @@ def heat_map(
     return _frame(_table("".join(lines)), caption, _left_out(len(columns), MAX_COLUMNS, "last", "columns"))
 
 
-def page(url: str, height: int = 900) -> str:
+def page(url: str) -> str:
     """A page of a local server in a frame, and a link for the notebooks that cannot show it."""
     address = html.escape(url)
     return (
         f'<a href="{address}" target="_blank" rel="noopener">{address}</a>'
-        f'<iframe src="{address}" title="Explorer" style="width:100%;height:{height}px;border:0"></iframe>'
+        f'<iframe src="{address}" title="Explorer" style="width:100%;height:900px;border:0"></iframe>'
     )
 
 
@@ -92,7 +92,8 @@ def _text(text: str) -> str:
 
 def _token(token: str) -> str:
     """On one line, with its outer spaces made visible."""
-    spaces = len(token) - len(token.lstrip(" ")), len(token.lstrip(" ")) - len(token.strip(" "))
+    rest = token.lstrip(" ")
+    spaces = len(token) - len(rest), len(rest) - len(rest.rstrip(" "))
     before, after = (f'<span style="opacity:.45">{"·" * count}</span>' if count else "" for count in spaces)
     return f'<span style="{_CODE}">{before}{_text(token.strip(" "))}{after}</span>'
 

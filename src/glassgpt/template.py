@@ -15,7 +15,9 @@ Turns = list[dict[str, str]]  # messages that have been checked
 
 ROLES = ("system", "developer", "user", "assistant")
 NOTHING: tuple[Any, ...] = (None, "", [], (), {})  # as clients fill unused fields; a weight of 0 does ask for something
+SHAREGPT_KEYS, SHAREGPT_ROLES = {"from": "role", "value": "content"}, {"human": "user", "gpt": "assistant"}
 MAX_MESSAGES = 10_000
+MARK = "0451"  # a sample message's text, which no template holds or changes
 EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 # The answer follows the last line at once, and ends with end-of-text.
@@ -84,6 +86,17 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
+def respell_message(message: Any) -> Any:
+    """A data set's message in OpenAI's spelling, from any case of that or of ShareGPT's. It is not checked yet."""
+    if not isinstance(message, Mapping):
+        return message
+    fields = {SHAREGPT_KEYS.get(key.lower(), key.lower()): value for key, value in message.items()}
+    if isinstance(role := fields.get("role"), str):
+        role = role.strip().lower()
+        fields["role"] = SHAREGPT_ROLES.get(role, role)
+    return fields if len(fields) == len(message) else message  # else it has a key in two spellings
+
+
 def check_messages(messages: Any) -> Turns:
     """Messages as OpenAI's API has them, reduced to a role and a text each."""
     if not is_chat(messages):
@@ -133,9 +146,6 @@ class ChatTemplate:
             raise GlassGPTError("the chat template leaves out a system message that comes last; put it first")
         return self._run(turns, reply_follows=True)
 
-    def encode(self, messages: Messages) -> list[int]:
-        return self.tokenizer.encode(self.render_escaped(messages), escaped=True)
-
     def encode_turns(self, messages: Messages) -> tuple[list[int], list[bool]]:
         """A conversation's ids up to the end of its last reply, and which are of a reply or its end token."""
         turns = self._escaped(messages)
@@ -147,7 +157,7 @@ class ChatTemplate:
         for i in replies:
             prompt = self._run(turns[:i], reply_follows=True)
             start, stop = len(prompt), text.find(end, len(prompt)) + len(end)
-            if not (text.startswith(prompt) and done <= start < stop - len(end) + 1):
+            if not (text.startswith(prompt) and done <= start <= stop - len(end)):
                 raise GlassGPTError(
                     f"the chat template does not word message {i + 1} as a prompt, a reply and {end}; "
                     "train on one reply a row"
@@ -179,16 +189,16 @@ class ChatTemplate:
 
     @cached_property
     def _shows_system(self) -> bool:
-        return "0451" in self._run([{"role": "system", "content": "0451"}, {"role": "user", "content": "a"}], True)
+        return MARK in self._run([{"role": "system", "content": MARK}, {"role": "user", "content": "a"}], True)
 
     @cached_property
     def _shows_last_system(self) -> bool:
-        return "0451" in self._run([{"role": "user", "content": "a"}, {"role": "system", "content": "0451"}], True)
+        return MARK in self._run([{"role": "user", "content": "a"}, {"role": "system", "content": MARK}], True)
 
     def _after(self, *roles: str) -> str:
         """What follows the last message of a sample conversation."""
-        turns = [{"role": role, "content": "0451"} for role in roles]
-        return self._run(turns, reply_follows=roles[-1] == "user").rpartition("0451")[2]
+        turns = [{"role": role, "content": MARK} for role in roles]
+        return self._run(turns, reply_follows=roles[-1] == "user").rpartition(MARK)[2]
 
     def _escaped(self, messages: Messages) -> Turns:
         turns = check_messages(messages)

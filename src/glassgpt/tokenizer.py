@@ -44,14 +44,14 @@ class Tokenizer:
         self._encodable = set[str]()  # characters that `check_text` has passed
 
     @classmethod
-    def from_bpe(cls, model: models.BPE, eos_ids: Sequence[int] = ()) -> "Tokenizer":
+    def from_bpe(cls, model: models.BPE) -> "Tokenizer":
         """GPT-2's byte-level pipeline around a vocabulary and its merges."""
         inner = tokenizers.Tokenizer(model)
         inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         inner.decoder = decoders.ByteLevel()
         if inner.token_to_id(END_OF_TEXT) is not None:
             inner.add_special_tokens([END_OF_TEXT])
-        return cls(inner, eos_ids)
+        return cls(inner)
 
     @classmethod
     def from_characters(cls, alphabet: Sequence[str]) -> "Tokenizer":

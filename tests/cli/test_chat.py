@@ -71,6 +71,15 @@ def test_rows_may_hold_conversations_or_an_instruction_and_its_input(cli, tiny, 
     assert (texts, err) == ([reply(tiny, "Hi", "Yo", "Bye"), reply(tiny, "Add\n\n1 2")], "")
 
 
+def test_messages_are_spelled_as_for_training_and_are_never_ids(cli, tiny, folder):
+    common = "generate", "-f", "-", "-m", folder, *GREEDY, "--json"
+    turns = [{"Role": "User ", "Content": "Hi"}, {"from": "gpt", "value": "Yo"}, {"from": "human", "value": "Bye"}]
+    out = cli(*common, stdin=json.dumps({"messages": turns}).encode()).out
+    assert json.loads(out)["text"] == reply(tiny, "Hi", "Yo", "Bye")
+    for wrong in b"[]", b"[1, 2]":
+        assert "line 1: messages must be a list such as" in cli(*common, stdin=b'{"messages": %s}' % wrong).err
+
+
 def test_an_input_beside_messages_is_named(cli, folder):
     row = json.dumps({"messages": conversation("Hi"), "input": "1 2"}).encode()
     assert "without 'input'" in cli("generate", "-f", "-", "-m", folder, *GREEDY, "--instruct", stdin=row).err

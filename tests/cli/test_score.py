@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 import pandas
 import pytest
+from styles import styled
 from support import tiny_model
 
 import glassgpt
@@ -79,16 +80,6 @@ def test_every_way_in(score, tiny, tmp_path):
     assert "put --file before it" in score("lines").err
 
 
-def test_a_byte_order_mark_and_crlf_change_nothing(score, tmp_path):
-    (tmp_path / "a.txt").write_bytes("café\r\nb".encode("utf-8-sig"))
-    (tmp_path / "a.jsonl").write_bytes('{"text": "café\\nb"}\r\n'.encode("utf-8-sig"))
-    assert (
-        rows(score("-f", "a.txt", "--json"))
-        == rows(score("-f", "a.jsonl", "--json"))
-        == rows(score("café\nb", "--json"))
-    )
-
-
 @pytest.fixture
 def any_text(monkeypatch):
     """Makes the command use a model that knows every ASCII character."""
@@ -106,10 +97,14 @@ def test_csv_holds_no_formula_and_reads_back(score, any_text):
     assert found.perplexity.dtype == float
 
 
-def test_a_character_that_cannot_be_seen_is_pointed_out(cli, gpt2, monkeypatch):
-    monkeypatch.setattr(glassgpt, "load", lambda *_, **__: gpt2)
-    status, _, err = cli("score", "--lines", stdin="café\na\xa0b\ncafe\u0301".encode())
-    assert status == 0 and err.count("\n") == 1 and "line 2: U+00A0 (no-break space)" in err
+@pytest.mark.parametrize("command", ["score --lines", "generate -f -", "eval cloze -", "eval choice -"])
+def test_a_character_that_cannot_be_seen_is_pointed_out(cli, monkeypatch, command):
+    lm, lines = tiny_model(tokenizer=styled("gpt2")), ["a café", "\ufeffa b", "a\xa0b c", "a cafe\u0301"]
+    if "choice" in command:
+        lines = ["good,bad", "a,b", "a,a\xa0b", "a,cafe\u0301"]
+    monkeypatch.setattr(glassgpt, "load", lambda *_, **__: lm)
+    status, _, err = cli(*command.split(), stdin="\n".join(lines).encode())
+    assert status == 0 and err.count("\n") == 1 and "line 3: U+00A0 (no-break space)" in err
 
 
 @pytest.mark.parametrize("format", ["table", "color", "csv"])

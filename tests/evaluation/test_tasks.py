@@ -109,6 +109,11 @@ def test_minimal_pairs_and_ties(tiny, write):
     assert evaluation.choice(tiny, path).metrics["accuracy"] == with_error(expected)
 
 
+def test_a_null_context_is_an_empty_one(write):
+    (question,) = read_questions(write([{"context": None, "choices": ["a", "b"], "label": 0}]), "utf-8")
+    assert question.pairs == [("", "a"), ("", "b")]
+
+
 def test_a_field_that_the_model_does_not_see_is_named(tiny):
     with pytest.warns(GlassGPTWarning, match="does not see these fields: 'Passage'"):
         evaluation.choice(tiny, [{"Passage": "P", "question": "Q", "choices": ["a", "b"], "label": 0}])

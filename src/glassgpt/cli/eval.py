@@ -58,7 +58,7 @@ def cloze(
     out: Out = None,
     keep: Keep = None,
     *,
-    reading: Annotated[dict[str, Any], options.FlagsOf(Reading, "field", "read_as", "encoding", group="Reading")],
+    reading: options.RowReading,
     model: options.Models = None,
     loading: options.Loading,
     json: options.Json = False,

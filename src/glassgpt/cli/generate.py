@@ -14,7 +14,7 @@ from glassgpt.cli.inputs import choose_paths, file_flags
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.errors import GlassGPTError, warn, warn_if_cut
 from glassgpt.results import Generation, Stream
-from glassgpt.template import PLAIN_TEMPLATE, Turns, apply_template
+from glassgpt.template import PLAIN_TEMPLATE, Turns, apply_template, check_messages, respell_message
 from glassgpt.text.inputs import Reading, Text, describe, read_texts
 from glassgpt.text.records import blame
 
@@ -97,8 +97,12 @@ def prepare(
 
 
 def given(text: Text) -> str | Turns:
-    """A prompt as its file has it: a text, or a row's messages."""
-    return text.record.array("messages") if text.record and not text.chunks else text.string
+    """A text, or a row's messages."""
+    if text.chunks or text.record is None:
+        return text.string
+    messages = text.record.array("messages")
+    with blame(text.record):
+        return check_messages(list(map(respell_message, messages)))
 
 
 def write_stream(prompt: str, stream: Stream) -> None:

@@ -1,20 +1,17 @@
 """From what `score` is given to its texts, each with the columns that say where it came from."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from glassgpt.cli.rows import Row, kept
-from glassgpt.errors import GlassGPTError, warn
+from glassgpt.errors import GlassGPTError
 from glassgpt.scoring.joining import are_single_words, group_items, join_rows
 from glassgpt.text.inputs import TEXT_FIELDS, Reading, Text, can_reread, count_bytes, describe, read_texts
 from glassgpt.text.tables import fold
 
 FIRST_ROWS = 1000  # that show whether a file has a word in each row
 WORD_FIELDS = ("word", "region", *TEXT_FIELDS)
-LOOKALIKES = re.compile("[\u00a0\u00ad\u0300-\u036f\u200b\u202f\ufeff]")  # odd spaces, and accents stored apart
 
 
 @dataclass(frozen=True)
@@ -61,8 +58,7 @@ class Input:
             raise GlassGPTError(f"there are no texts in {', '.join(map(describe, self.paths))}")
 
     def _separate(self, path: str) -> Iterator[Item]:
-        texts = read_texts(path, self.reading, used=self.keep, keep_indent=bool(self.prompt))
-        texts = _note_lookalikes(map(_trimmed, texts))
+        texts = map(_trimmed, read_texts(path, self.reading, used=self.keep, keep_indent=bool(self.prompt)))
         first = list(islice(texts, FIRST_ROWS))
         if not self.alone and self.prompt is None:
             cells = [text.string for text in first if text.record and text.record.fields]
@@ -79,7 +75,7 @@ class Input:
             raise GlassGPTError("give --lines or --join, not both")
         names, used = [name for name in WORD_FIELDS if name not in map(fold, self.join)], [*self.join, *self.keep]
         texts = read_texts(path, self.reading, names, used=used, needs_rows=True, keep_indent=bool(self.prompt))
-        for members in group_items(_note_lookalikes(texts), self.join):
+        for members in group_items(texts, self.join):
             records = [text.record for text in members if text.record]
             strings = [_trimmed(text, opens=text is members[0]).string for text in members]
             joined, spans = join_rows(strings, self.separator)
@@ -102,13 +98,3 @@ def _with_all_columns(items: list[Item]) -> list[Item]:
     """JSON's rows need not all have the same fields, but a table's must."""
     blank = dict.fromkeys(name for item in items for row in item.rows for name in row)
     return [replace(item, rows=[blank | row for row in item.rows]) for item in items]
-
-
-def _note_lookalikes(texts: Iterable[Text]) -> Iterator[Text]:
-    """Pasting leaves characters in sentences that cannot be seen but change the tokens. Point out the first."""
-    noted = False
-    for text in texts:
-        if not noted and text.record and (found := LOOKALIKES.search(text.string)):
-            character, noted = f"U+{ord(found[0]):04X} ({unicodedata.name(found[0]).lower()})", True
-            warn(f"{text.where}: {character} is scored as it is, which changes the tokens")
-        yield text

@@ -46,26 +46,27 @@ def read_passages(path: Source, reading: Reading) -> Iterator[Question]:
 
 
 def read_questions(path: Source, encoding: str, read_as: str | None = None) -> Iterator[Question]:
-    named = set[str]()
+    named, lookalike = set[str](), False
     for record in read_records(path, encoding, (*CHOICES, *LABEL, *GOOD), read_as):
         context_field = record.only(*CONTEXT, cure="put both in one field") or CONTEXT[0]
         if good := record.only(*GOOD):
             used = [good, record.only(*BAD) or BAD[0]]
             choices, label = list(map(record.trimmed, used)), 0
-            context = record.trimmed(context_field, default="")
         else:
             used, choices = _choices(record)
             labels = [name for name in map(record.find, LABEL) if name] or [LABEL[0]]
             label, *others = {_label(record, name, choices) for name in labels}
             if others:
                 raise record.error(f"the fields {' and '.join(map(repr, labels))} name different choices")
-            context = record.trimmed(context_field)  # required, or one under an unknown name would be ignored
+            record.value(context_field)  # required, or one under an unknown name would be ignored
             used += labels
         if not all(choice.strip() for choice in choices):
             raise record.error("a choice is empty")
         if unused := [name for name in record.unused(*CONTEXT, *used) if name not in named]:
             named.update(unused)
             warn(f"the model does not see these fields: {', '.join(map(reprlib.repr, unused))}")
+        context = record.trimmed(context_field, default="")
+        lookalike = lookalike or record.note_lookalike("".join([context, *choices]))
         yield Question(record, context, choices, label)
 
 

@@ -120,14 +120,16 @@ def read_texts(
 
     The caller itself reads the fields `used` from the record, and those of `fields` that are `lists`.
     """
-    names, unused = fields if reading.field is None else [reading.field], set[str]()
-    empty = False
+    names = fields if reading.field is None else [reading.field]
+    unused, empty, lookalike = set[str](), False, False  # what has been noted, as once is enough
     for item in read_items(source, reading, names, needs_rows):
+        if isinstance(item, Text) and not (reading.lines or by_line):
+            yield item
+            continue
         if isinstance(item, Text):
-            if reading.lines or by_line:
-                yield from _lines(item, keep_indent)
-            else:
-                yield item
+            for record, line in _lines(item, keep_indent):
+                lookalike = lookalike or record.note_lookalike(line)
+                yield Text([line], record)
             continue
         if reading.lines:
             cure = "drop `lines`, or add `read_as='text'` to take each line as it is"
@@ -142,9 +144,11 @@ def read_texts(
         if fold(name) in lists:
             yield Text([], item)
             continue
-        if not (text := item.trimmed(name, "")) and not empty:  # null is how JSON and Parquet write an empty cell
+        text = item.trimmed(name, "")  # null is how JSON and Parquet write an empty cell
+        if not text and not empty:
             empty = True
             warn(f"{item.where}: the field {name!r} is empty, here and perhaps in later rows")
+        lookalike = lookalike or item.note_lookalike(text)
         yield Text([item.text(name, "") if keep_indent else text], item)
 
 
@@ -173,8 +177,9 @@ def count_bytes(texts: Iterable[Text]) -> int:
     return sum(len(chunk.encode(errors="replace")) for text in texts for chunk in text.chunks)
 
 
-def _lines(whole: Text, keep_indent: bool) -> Iterator[Text]:
+def _lines(whole: Text, keep_indent: bool) -> Iterator[tuple[Record, str]]:
     """An editor does not show the spaces around a line, yet they would change its tokens."""
     for number, line in enumerate(split_lines(whole.chunks), 1):
-        if text := line.rstrip() if keep_indent else line.strip():
-            yield Text([text], Record(whole.path, number, {}))
+        line = line.removeprefix("\ufeff")  # joining files leaves their byte-order marks
+        if line.strip():
+            yield Record(whole.path, number, {}), line.rstrip() if keep_indent else line.strip()

@@ -1,16 +1,20 @@
 """Rows of named fields, whichever kind of file they came from."""
 
+import re
 import reprlib
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from glassgpt.errors import GlassGPTError
+from glassgpt.errors import GlassGPTError, warn
 from glassgpt.files import PathLike
 from glassgpt.text.reading import name_of, parse_json
 from glassgpt.text.tables import fold
+
+_LOOKALIKE = re.compile("[\u00a0\u00ad\u0300-\u036f\u200b\u202f\ufeff]")  # odd spaces, and accents stored apart
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,13 @@ class Record:
     def listing(self) -> str:
         """The field names, for a message."""
         return ", ".join(map(reprlib.repr, islice(self.fields, 12))) or "an empty object"
+
+    def note_lookalike(self, text: str) -> bool:
+        """Pasting leaves characters that cannot be seen. Point out the first in a text of this row, if it has one."""
+        if found := _LOOKALIKE.search(text):
+            character = f"U+{ord(found[0]):04X} ({unicodedata.name(found[0]).lower()})"
+            warn(f"{self.where}: {character} is read as it is, which changes the tokens")
+        return bool(found)
 
     def error(self, message: object) -> GlassGPTError:
         return GlassGPTError(f"{self.where}: {message}")
