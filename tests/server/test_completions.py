@@ -289,6 +289,7 @@ def test_the_context_may_be_filled_but_not_passed(create):
         ({"stop": [""]}, "stop"),
         ({"logit_bias": {"71": 1}}, "from 0 to 70"),
         ({"logit_bias": {"cat": 1}}, "logit_bias: must be"),
+        ({"logit_bias": {"7": 1, "07": -1}}, "logit_bias: must be"),
         ({"best_of": 3}, "best_of must equal n"),
         ({"suffix": "end"}, "suffix: must be left out"),
         ({"max_new_tokens": 3}, "'max_new_tokens' is not a parameter"),
@@ -323,6 +324,7 @@ def test_models_are_listed_and_chosen_by_name(live):
     models = live.openai().models
     assert [(model.id, model.context_length) for model in models.list()] == [("tiny", 64), ("org/bytewise", 64)]
     assert models.retrieve("org/bytewise").id == "org/bytewise"
+    assert live.http.get("/v1/models/").json() == live.http.get("/v1/models").json()
 
 
 def test_a_request_cannot_load_a_model(create, tiny_folder):

@@ -18,6 +18,7 @@ def test_tokens_go_there_and_back(live):
     text = live.http.post("/detokenize", json={"model": "tiny", "tokens": [0, 1, 70]}).json()["prompt"]
     assert text == "ab<|endoftext|>"
     assert live.http.post("/detokenize", json={"model": "tiny", "tokens": [71]}).status_code == 400
+    assert live.http.post("/tokenize?model=tiny", json={"prompt": "ab"}).status_code == 400
     info = live.http.get("/tokenizer_info", params={"model": "tiny"}).json()
     assert (info["eos_token"], info["vocab_size"]) == ("<|endoftext|>", 71)
 

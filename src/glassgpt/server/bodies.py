@@ -50,7 +50,7 @@ Stops = Annotated[
     expecting(f"a string or a list of up to {MAX_STOPS} strings"),
 ]
 Biases = Annotated[
-    dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float],
+    dict[Annotated[str, Field(pattern="^(0|[1-9][0-9]{0,8})$")], float],
     Field(fail_fast=True),
     expecting('an object of token ids and numbers, such as {"50256": -100}'),
 ]

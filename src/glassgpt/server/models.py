@@ -22,6 +22,8 @@ class Workers(dict[str, Worker]):
 
 
 async def _workers(request: Request) -> Workers:
+    if request.method == "POST" and "model" in request.query_params:  # or the first model would answer
+        raise ApiError(400, "name the model in the body, not in the address", "model")
     return request.app.state.workers
 
 

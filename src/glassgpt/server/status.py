@@ -31,7 +31,7 @@ async def list_models(workers: Served) -> Object:
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, workers: Served) -> Object:
-    return describe(workers.pick(name))
+    return describe(workers.pick(name)) if name else await list_models(workers)
 
 
 def describe(worker: Worker) -> Object:
