@@ -91,7 +91,7 @@ def test_cloze_needs_every_token_of_the_word(write):
 
 
 def test_choice(tiny, write):
-    items = [{"context": f"Item {i} is", "choices": (WORDS * 2)[i : i + 3], "label": i % 3} for i in range(12)]
+    items = [{"context": f"Item {i} is", "choices": (WORDS * 2)[i : i + 3], "label": i % 2} for i in range(12)]
     plain, normalized = [], []
     for item in items:
         values = np.array([logprob(tiny, item["context"], f" {choice}") for choice in item["choices"]])
@@ -109,8 +109,8 @@ def test_minimal_pairs_and_ties(tiny, write):
     assert evaluation.choice(tiny, path).metrics["accuracy"] == with_error(expected)
 
 
-def test_a_null_context_is_an_empty_one(write):
-    (question,) = read_questions(write([{"context": None, "choices": ["a", "b"], "label": 0}]), "utf-8")
+def test_a_null_context_is_an_empty_one():
+    (question,) = read_questions([{"context": None, "choices": ("a", "b"), "label": 0}], "utf-8")
     assert question.pairs == [("", "a"), ("", "b")]
 
 

@@ -75,9 +75,23 @@ def test_rows_from_python():
     for rows in (["a", " b"], iter([{"text": "a"}, {"text": " b"}]), frame, frame.Text):
         assert [text.string for text in read_texts(rows, Reading())] == ["a", " b"]
     assert list(read_texts(frame, Reading()))[1].record.unused("text") == []
-    for rows, message in [({"text": "a"}, "a list of rows"), (["a", 3], "row 2: a row is a dict"), (3, "not int")]:
-        with pytest.raises(GlassGPTError, match=message):
-            list(read_texts(rows, Reading()))
+
+
+@pytest.mark.parametrize(
+    ("source", "field", "message"),
+    [
+        ({"text": "a"}, None, "a list of rows"),
+        (["a", 3], None, "row 2: a row is a dict"),
+        (3, None, "not int"),
+        (io.StringIO(JSONL), None, "give a path.* not StringIO"),
+        ("A text and no path " * 99, None, "cannot read A text"),
+        (["a"], 2, "a column's name"),
+    ],
+    ids=["dict", "number in a list", "number", "open file", "text", "field"],
+)
+def test_what_is_neither_rows_nor_a_path_is_refused(source, field, message):
+    with pytest.raises(GlassGPTError, match=message):
+        list(read_texts(source, Reading(field)))
 
 
 def test_a_list_of_paths_is_not_taken_for_texts(tmp_path):

@@ -161,7 +161,7 @@ def report(results: Iterable[tuple[str, Result]], json: bool) -> None:
 
 
 def flatten(result: Result) -> dict[str, float | None]:
-    values = {}
+    values: dict[str, float] = {}
     for key, (value, stderr) in result.metrics.items():
         values |= {key: value, f"{key}_stderr": stderr}
     return rows.finite(values)

@@ -44,6 +44,8 @@ class Reading:
     def __post_init__(self) -> None:
         if self.read_as is not None:
             check_choice("read_as", self.read_as, FORMATS)
+        if not isinstance(self.field, str | None):
+            raise GlassGPTError(f"field must be a column's name, not {self.field!r:.60}")
         if self.lines and self.field is not None:
             raise GlassGPTError("give `lines` or `field`, not both")
 
@@ -71,7 +73,7 @@ def read_items(
     if not isinstance(source, str | os.PathLike):
         yield from python_rows(source)
         return
-    if source != "-" and Path(source).is_dir():
+    if source != "-" and os.path.isdir(source):  # noqa: PTH112  # Path raises on a text that is given for a path
         for path in find_files([source]):
             yield from read_items(path, reading, columns, needs_rows)
         return
@@ -169,7 +171,9 @@ def can_reread(source: Source) -> bool:
     """Pipes and iterators can be read only once. A missing file counts, so that reading it says what is wrong."""
     if not isinstance(source, str | os.PathLike):
         return not isinstance(source, Iterator)
-    return source != "-" and (Path(source).is_file() or Path(source).is_dir() or not Path(source).exists())
+    if source == "-":
+        return False
+    return not os.path.exists(source) or Path(source).is_file() or Path(source).is_dir()  # noqa: PTH110
 
 
 def count_bytes(texts: Iterable[Text]) -> int:

@@ -43,7 +43,7 @@ def read_chunks(path: PathLike, encoding: str | None = None) -> Iterator[str]:
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise GlassGPTError(f"{path} is not a whole gzip file: {error}") from None
     except OSError as error:
-        raise GlassGPTError(f"cannot read {path}: {error.strerror}") from None
+        raise GlassGPTError(f"cannot read {path!s:.300}: {error.strerror}") from None
     yield newlines.decode("", final=True)
 
 
@@ -108,6 +108,6 @@ def _open(path: PathLike) -> AbstractContextManager[Any]:
 def _codec(encoding: str) -> webencodings.Encoding:
     try:
         "a".encode(encoding)  # refuses codecs that are not for text, such as hex
-    except (LookupError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise GlassGPTError(f"unknown `encoding` {encoding!r}; try utf-8, utf-16le, windows-1252 or gbk") from None
     return webencodings.Encoding(encoding, codecs.lookup(encoding))

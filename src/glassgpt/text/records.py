@@ -78,9 +78,9 @@ class Record:
         """A field that must be a list. A table's cell spells it in JSON."""
         if isinstance(value := self.value(name), str):
             value = parse_json(value, self.error(f"the list {name!r}"))
-        if not isinstance(value, list):
+        if not isinstance(value, list | tuple):
             raise self.error(f"the field {name!r} must be a list, not {reprlib.repr(value)}")
-        return value
+        return list(value)
 
     @property
     def listing(self) -> str:

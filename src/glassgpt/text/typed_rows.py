@@ -19,7 +19,8 @@ PYTHON_ROWS = "the data"  # in messages
 def python_rows(rows: Any) -> Iterator[Record]:
     if hasattr(rows, "columns") and hasattr(rows, "iloc"):  # pandas
         rows = rows.to_dict("records")
-    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+    # An open file would give its lines, and so JSON's or CSV's syntax, as texts.
+    if isinstance(rows, Mapping | bytes) or hasattr(rows, "readline") or not isinstance(rows, Iterable):
         raise GlassGPTError(f"give a path, or a list of rows or texts, not {type(rows).__name__}")
     for number, row in enumerate(rows, 1):
         where = f"{PYTHON_ROWS}, row {number}"
