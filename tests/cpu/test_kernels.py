@@ -9,14 +9,14 @@ from hypothesis import given
 from plain_model import configs, log_softmax, plain_logits, random_checkpoint
 
 from glassgpt.backend import LUCK, SHORTLIST, Hook, Segment, Wish, token_numbers
-from glassgpt.cpu import CpuBackend, engine, target
+from glassgpt.cpu import CpuBackend, target, team
 
 both_precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
 
 
 @pytest.fixture(autouse=True)
 def share_even_small_jobs(monkeypatch):
-    monkeypatch.setattr(engine, "SMALL_JOB", 0)
+    monkeypatch.setattr(team, "JOINING", 1)
 
 
 def random_ids(checkpoint, seed=0, length=None):

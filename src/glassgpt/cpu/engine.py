@@ -18,7 +18,6 @@ from glassgpt.cpu.team import Team
 from glassgpt.cpu.weights import Weights
 from glassgpt.rotary import rotary_frequencies
 
-SMALL_JOB = 2**21  # bytes of weights × rows, under which a second thread costs more than it saves
 TURNS_AT_ONCE = 1024  # positions
 # The step after which each site can be seen, and where it then is.
 SITES = {
@@ -126,10 +125,9 @@ class Engine:
             yield self.workspace.activations(0)
 
     def _run(self, table: np.ndarray, start: int, stop: int, hooked: bool) -> None:
-        size, workspace = self.weights.size, self.workspace
-        alone = size < SMALL_JOB and size * table[:, COUNT].sum() < 4 * SMALL_JOB
+        workspace, read = self.workspace, self.weights.size * (stop - start) // (STEPS * self.config.n_layers)
         arguments = self.weights.blocks, self._heads, workspace.activations(0), table, start, stop, hooked
-        workspace.team.run(run_blocks, *arguments, alone=alone)
+        workspace.team.run(run_blocks, read, int(table[:, COUNT].sum()), *arguments)
 
     def _run_hooks(self, segments: Sequence[Segment], table: np.ndarray, step: int) -> int:
         """Run from `step` until the last hook has been called, and return the step that comes next."""

@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from glassgpt.backend import Floats, Logits, Mask, Shortlist, TargetScores, Wish, token_numbers
-from glassgpt.cpu import engine, head
+from glassgpt.cpu import head
 from glassgpt.cpu.compiling import Kernel
+from glassgpt.cpu.engine import Workspace
 from glassgpt.cpu.head import ABOVE, CHUNK, MARKED, PEAK, SUM, WEIGHTED, ReadOut
 from glassgpt.cpu.memory import allocate
 from glassgpt.cpu.shortlist import WISH, Shortlists
@@ -20,7 +21,7 @@ NO_IDS = np.empty(0, np.int64)
 class OutputLayer:
     """Calls the head's kernels."""
 
-    def __init__(self, workspace: engine.Workspace, weights: ReadOut) -> None:
+    def __init__(self, workspace: Workspace, weights: ReadOut) -> None:
         self.workspace, self.weights, self.size = workspace, weights, weights.size
         self._numbers = token_numbers(padded(self.size))
         self._room = self._allocate(0)
@@ -86,8 +87,8 @@ class OutputLayer:
     def _run(self, kernel: Kernel, hidden: Floats, *rest: object) -> None:
         if len(hidden):
             a = self.workspace.activations(len(hidden))
-            alone = self.weights.matrix.blocks.size * len(hidden) < 4 * engine.SMALL_JOB
-            self.workspace.team.run(kernel, self.weights, hidden, a.normed1, a.quantised, *rest, alone=alone)
+            size = self.weights.matrix.blocks.size
+            self.workspace.team.run(kernel, size, len(hidden), self.weights, hidden, a.normed1, a.quantised, *rest)
 
 
 @dataclass(frozen=True)

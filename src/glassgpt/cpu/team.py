@@ -6,6 +6,7 @@ has not arrived, and the caller alone can finish the job. Numba's own pools are 
 installed, they abort when two threads call at once, die after a fork, or change PyTorch's thread count.
 """
 
+import math
 import os
 import threading
 import weakref
@@ -23,6 +24,9 @@ TAKEN, DONE, BEGUN, JOB = 0, 16, 32, 33  # a job's counters; the busy ones have 
 STAGE, TICKET, WORKING, FROM, TO, LEADER = range(6)
 STATE = 8
 LINGER = 2000  # about a millisecond, in which the next job usually comes; waking a sleeper takes far longer
+# Threads join a job one by one, as each needs the interpreter's lock, and one reads this many bytes of weights in the
+# time that takes. So the best number of threads is the root of a job's size in these units.
+JOINING = 2**19
 
 
 class Member(NamedTuple):
@@ -134,17 +138,18 @@ class Team:
         self._inboxes: list[SimpleQueue[Any]] = []
         self._process = 0
 
-    def run(self, kernel: Kernel, *arguments: Any, alone: bool = False) -> None:
-        """Call kernel(member, *arguments) on every thread, or on this one `alone`."""
+    def run(self, kernel: Kernel, weight_bytes: int, rows: int, *arguments: Any) -> None:
+        """Call kernel(member, *arguments) on as many threads as a product of that size can use."""
+        size = max(1, min(self.size, math.isqrt(weight_bytes * (8 + rows) // 8 // JOINING)))
         counters = np.zeros(JOB + 1, np.int64)  # new for each job, so that a latecomer finds its own job finished
         counters[JOB] = self._latest_job[0] + 1
-        me = Member(1 if alone else self.size, counters, *self._leader)
+        me = Member(size, counters, *self._leader)
         function = kernel.compiled_for((me, *arguments))
-        if not alone:
+        if size > 1:
             if self._process != os.getpid():  # threads do not survive a fork
                 self._start()
-            for inbox in self._inboxes:
-                inbox.put((function, self.size, counters, arguments))
+            for inbox in self._inboxes[: size - 1]:
+                inbox.put((function, size, counters, arguments))
         function(me, *arguments)
 
     def _equipment(self, leader: bool) -> tuple[np.ndarray, ...]:
