@@ -1,7 +1,7 @@
 """What the decoding layer asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from hashlib import shake_128
 from typing import NamedTuple
@@ -86,6 +86,15 @@ class Shortlist(NamedTuple):
     unlisted: NDArray[np.float64] | None = None
 
 
+class Filters(NamedTuple):
+    """The sampling settings that a back end may apply by itself, in this order."""
+
+    temperature: float  # 0 is greedy
+    top_k: int  # from 1 to the vocabulary's size
+    top_p: float  # keeps each token if those before it hold no more than this share
+    min_p: float
+
+
 class Samples(NamedTuple):
     """What a model predicts, on average, after the last one or two tokens in text that it wrote unprompted."""
 
@@ -129,6 +138,8 @@ class Backend(ABC):
     weight_bytes = 0  # the memory that the weights take, or will with a draft model
     cache_budget: int | None = None  # in bytes, where the cache is not in the process's own memory
     batch_invariant = False  # whether a row's logits are the same to the bit whatever else is in the call
+    patience: int | None = None  # decoding steps after which a draft model is worth making, if one is yet to be made
+    most_steps = 1  # that `write` may take; 1 if the back end leaves all drawing to the sampler
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment], first_layer: int = 0) -> Logits:
@@ -136,6 +147,15 @@ class Backend(ABC):
 
         Blocks below `first_layer` are skipped, so a hook must set that layer's "residual".
         """
+
+    def write(
+        self, segments: Sequence[Segment], filters: Sequence[Filters], keys: Callable[[], list[int]], steps: int
+    ) -> Iterator[list[int | None]]:
+        """Read segments of one token each, draw their next tokens, read those, and so on. Yields each step's tokens.
+
+        keys: gives each sequence's `Wish.key` for the next draw. A token is None if only the sampler can settle it.
+        """
+        raise NotImplementedError
 
     def cache_bytes(self, length: int) -> int:
         """The memory that a slot takes once it has held `length` positions. 0 if it was all set aside at the start."""
@@ -151,10 +171,6 @@ class Backend(ABC):
     @abstractmethod
     def read_out(self, hidden: Floats) -> Logits:
         """Apply the final norm and the head to [rows, D] hidden states."""
-
-    def wants_calibration(self) -> bool:
-        """Whether a draft model is now worth making. Ask before each step that could use one."""
-        return False
 
     def calibrate(self) -> None:  # noqa: B027
         """Make the draft model, or find it made. That may take many seconds, during which other threads may step."""

@@ -192,11 +192,10 @@ def test_a_steps_requests_share_one_call_of_their_reader(tiny):
 def test_one_requests_error_is_its_own(tiny, alone):
     overflow = [Hook("residual", 1, lambda _, x: x.fill(np.nan))]
     bad, good = (Request([1, 2], Sampling(9, seed=1), tiny.tokenizer, hooks=hooks) for hooks in (overflow, ()))
-    heard = []
-    tiny.scheduler.submit([bad, good], heard.append)
+    tiny.scheduler.submit([bad, good])
     while tiny.scheduler.busy:
         tiny.scheduler.step()
-    assert (bad.finish_reason, heard.count(bad)) == ("error", 1) and "not finite" in str(bad.error)
+    assert bad.finish_reason == "error" and "not finite" in str(bad.error)
     assert "".join(good.pieces) == alone([1, 2], 9, seed=1).text
 
 

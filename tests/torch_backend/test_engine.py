@@ -7,49 +7,18 @@ from linecache import getline
 import numpy as np
 import pytest
 import torch
+from backends import FAMILIES, SIZES, TOKENS, VARIANTS, devices, make, needs_gpu, plain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import glassgpt
 from glassgpt.backend import ATTENTION, SHORTLIST, Hook, Segment, Wish, site_shapes
 from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
 from glassgpt.nn.weights import stock_checkpoint
 from glassgpt.torch_backend import TorchBackend, runtime
 from glassgpt.torch_backend import logits as logits_module
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-
-SIZES = {"vocab_size": 211, "context_length": 150, "emb_dim": 24, "n_heads": 3, "n_layers": 2}
-LLAMA = {"norm": "rms", "positions": "rotary", "gated": True, "activation": "silu", "ff_bias": False, "n_heads": 6}
-FAMILIES = {
-    "llama": LLAMA | {"n_kv_heads": 2, "rotary_scaling": "llama3", "rotary_factor": 8, "rotary_context": 64},
-    "qwen2": LLAMA | {"n_kv_heads": 1, "qkv_bias": True},
-    "qwen3": LLAMA | {"n_kv_heads": 3, "qk_norm": True, "head_dim": 10},
-    "gpt_neox": {"positions": "rotary", "rotary_share": 0.25, "parallel_residual": True, "activation": "gelu_erf"},
-}
-VARIANTS = [
-    {"qkv_bias": True, "out_bias": True, "tie_weights": True, "drop_rate": 0.5},
-    {"emb_dim": 19, "head_dim": 7, "hidden_dim": 33, "head_bias": True, "activation": "relu", "ff_bias": False},
-    {"scale_attention": False, "scale_by_layer": True, "norm_bias": False, "activation": "gelu_erf"},
-    {"labels": ("no", "yes")},
-    *FAMILIES.values(),
-]
-TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
-
-
-def make(device="cpu", precision="exact", threads=None, edit=lambda model: None, **config):
-    torch.manual_seed(0)
-    model = GPTModel(SIZES | config).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter += 0.1 * torch.randn_like(parameter)
-    edit(model)
-    return model, TorchBackend(stock_checkpoint(model), device, precision, threads)
-
-
-def plain(model, tokens):
-    return model(torch.tensor([tokens]))[0].numpy()
 
 
 def read(backend, tokens, slot=0, start=0):
@@ -71,7 +40,7 @@ def test_any_way_of_cutting_a_text_gives_the_plain_logits(device, variant):
 @given(seed=st.integers(0, 2**32))
 def test_batches_with_undoing_and_copying_match_each_sequence_alone(device, padded_width, seed):
     model, backend = make(device, context_length=24, **VARIANTS[seed % len(VARIANTS)])
-    backend.padded_width = padded_width
+    backend.padded.widest = padded_width
     random = np.random.default_rng(seed)
     held = {slot: [] for slot in [0, 1, 2, 5, 9, backend.slots - 1]}
     for _ in range(10):
@@ -103,12 +72,25 @@ def test_a_large_part_that_all_keys_share_costs_no_accuracy(device):
 
 
 @devices
-@pytest.mark.parametrize("wish", [Wish(named=[3, 200]), Wish(temperature=1.0)])
-def test_a_wish_for_more_than_the_likeliest_gets_the_whole_row(device, wish):
+def test_a_wish_for_lucky_tokens_gets_the_whole_row(device):
     model, backend = make(device)
-    [shortlist] = read(backend, [5]).shortlists([wish])
+    [shortlist] = read(backend, [5]).shortlists([Wish(temperature=1.0)])
     assert shortlist.ids.tolist() == list(range(211))
     np.testing.assert_allclose(shortlist.logits, plain(model, [5])[0], atol=1e-4)
+
+
+@devices
+def test_named_tokens_are_listed_and_take_no_others_places(device, monkeypatch):
+    monkeypatch.setattr(logits_module, "CHUNK_LOGITS", 211 * 3)
+    model, backend = make(device)
+    expected = plain(model, TOKENS[:4])
+    orders = np.argsort(-expected).tolist()
+    named = [orders[0][:40], [], orders[2][20:], [orders[3][-1]]]
+    shortlists = read(backend, TOKENS[:4]).shortlists([Wish(ids) for ids in named])
+    for (ids, values, _), own, order, row in zip(shortlists, named, orders, expected, strict=True):
+        assert {*own, *[token for token in order if token not in own][:SHORTLIST]} <= set(ids)
+        assert (np.diff(ids) > 0).all()
+        np.testing.assert_allclose(values, row[ids], atol=1e-4)
 
 
 @devices
@@ -123,7 +105,6 @@ def test_logits_outlive_later_steps(device):
 def test_a_padded_step_can_be_recorded_as_a_graph(variant, width):
     """On the meta device there are no values, so a step that looked at one, or at the host's memory, would raise."""
     _, backend = make(**variant)
-    backend.device = torch.device("meta")
     backend.model.to("meta")
     backend.cache.layers = [layer.to("meta") for layer in backend.cache.layers]
     places = set()
@@ -134,7 +115,9 @@ def test_a_padded_step_can_be_recorded_as_a_graph(variant, width):
             return function(*args, **kwargs or {})
 
     with Watch():
-        hidden = backend._step(width, torch.zeros((8, 3 * width + 128), dtype=torch.int64, device="meta"))
+        hidden = backend.padded.step(
+            width, *torch.zeros((8, 2 * width + 2), dtype=torch.int64, device="meta").split([width, width + 2], 1)
+        )
     assert (hidden.shape, places) == ((8 * width, 24), {"meta"})
 
 
@@ -144,7 +127,27 @@ def test_steps_of_one_shape_share_a_graph():
     read(backend, TOKENS, slot=40)  # so that the cache need not grow
     for start in range(140):
         read(backend, TOKENS[start : start + 1], slot=40, start=start)
-    assert list(backend.graphs.recordings) == [(1, 1, 128), (1, 1, 150)]
+    assert list(backend.padded.graphs.recordings) == [(1, 1, 1024)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["exact", "bfloat16"])
+def test_graphs_outlive_the_programs_own_compiled_ones(precision):
+    _, backend = make("cuda", precision, emb_dim=768)
+    read(backend, TOKENS, slot=40)
+    steps = [[Segment(slot, 0, TOKENS[slot : slot + width], 1) for slot in range(32)] for width in (1, 4)]
+    before = [backend.forward(segments).array() for segments in steps]
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
+    torch.cuda.empty_cache()
+    bystander = torch.ones(2**23, device="cuda")
+    np.testing.assert_array_equal([backend.forward(segments).array() for segments in steps], before)
+    assert bystander.eq(1).all()
+
+
+@needs_gpu
+def test_auto_is_the_gpu_for_a_large_model_and_the_cpu_engine_for_a_small_one():
+    large, small = (glassgpt.load(GPTModel(SIZES | {"emb_dim": width}).eval()) for width in (1536, 24))
+    assert large.backend.device.type == "cuda" and not isinstance(small.backend, TorchBackend)
 
 
 @devices

@@ -26,7 +26,6 @@ CALIBRATION_CONTEXT = 1024
 class CpuBackend(Backend):
     batch_invariant = True
     slots = SLOTS
-    step_tokens = 288  # a whole number of groups of tiles
 
     def __init__(
         self, workspace: Workspace, weights: Weights, make_draft: Callable[[], Weights] | None = None, patience: int = 0
@@ -34,8 +33,10 @@ class CpuBackend(Backend):
         self.config, self.context, self.weights = workspace.config, workspace.context, weights
         self.engine, self.output = Engine(workspace, weights), OutputLayer(workspace, weights.head)
         self.weight_bytes = weights.size + (Weights(self.config, INT8).size if make_draft else 0)
-        self._make_draft, self._patience = make_draft, patience
+        self._make_draft, self.patience = make_draft, patience if make_draft else None
         self._drafter: Drafter | None = None
+        # Whole groups of tiles, and enough for each thread to keep its own rows through several products.
+        self.step_tokens = 288 * min(4, -(-workspace.team.size // 4))
 
     @classmethod
     def open(
@@ -87,15 +88,11 @@ class CpuBackend(Backend):
         rows[:, : self.config.emb_dim] = hidden
         return CpuLogits(self.output, rows)
 
-    def wants_calibration(self) -> bool:
-        self._patience -= 1
-        return self._make_draft is not None and self._patience < 0
-
     def calibrate(self) -> None:
         if make := self._make_draft:
             weights = make()
             weights.embeddings = self.weights.embeddings  # already in memory
-            self._drafter, self._make_draft = Drafter(self.engine, weights), None
+            self._drafter, self._make_draft, self.patience = Drafter(self.engine, weights), None, None
 
     def samples(self) -> Samples | None:
         used = np.count_nonzero(self.weights.samples.logits.any(axis=1))

@@ -81,8 +81,6 @@ class Batch:
             if not one.request.finish_reason:
                 one.request.repair()
             self._suspend(one)
-            if one.caller.on_progress:
-                one.caller.on_progress(one.request)
 
     def trim(self) -> None:
         self.slots.trim(self.busy_slots)

@@ -30,6 +30,10 @@ _vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
 _openings: WeakKeyDictionary[Tokenizer, tuple[str, Sequence[int]]] = WeakKeyDictionary()  # the last: batches share one
 
 
+class GrammarError(GlassGPTError):
+    """The fault is the request's, and not the model's."""
+
+
 class Allowed(NamedTuple):
     """What may come next: a run of forced tokens, a choice, or with neither, nothing."""
 
@@ -124,8 +128,8 @@ def forced_opening(grammar: str, tokenizer: Tokenizer) -> Sequence[int]:
     return last[1]
 
 
-def refusal(reason: str) -> GlassGPTError:
-    return GlassGPTError(f"the schema or regex cannot be followed: {reason}")
+def refusal(reason: str) -> GrammarError:
+    return GrammarError(f"the schema or regex cannot be followed: {reason}")
 
 
 def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":

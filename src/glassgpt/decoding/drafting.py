@@ -24,20 +24,27 @@ class Drafting:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.controller, self.guesswork = backend, Controller(), Guesswork()
         self._calibration_failed = False
+        self._steps_without = 0  # that a draft model would have served, had there been one
         self._batch: list[Running] = []  # of the step that is being timed
         self._guesses: dict[Running, list[Guess]] = {}  # each sequence's last drafts; the model wrote any others
 
+    @property
+    def calibration_is_due(self) -> bool:
+        patience = self.backend.patience
+        return patience is not None and self._steps_without >= patience and not self._calibration_failed
+
     def wants_calibration(self, running: list[Running]) -> bool:
-        """Whether a draft model that has yet to be made would serve the next step."""
-        if self._calibration_failed or len(running) > SMALL_BATCH:
+        """Whether a draft model that has yet to be made would serve the next step. Ask once before each."""
+        if self.backend.patience is None or len(running) > SMALL_BATCH:
             return False
         for one in running:
             if one.decoding and one.request.tokens_left > 1 and not (one.hooks or one.request.finish_reason):
-                return self.backend.wants_calibration()
+                self._steps_without += 1
+                return self.calibration_is_due
         return False
 
     def calibrate(self) -> None:
-        if self._calibration_failed or not self.backend.wants_calibration():
+        if not self.calibration_is_due:
             return
         try:
             self.backend.calibrate()

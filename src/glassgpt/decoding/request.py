@@ -1,5 +1,6 @@
 """One sequence's job and its results."""
 
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from glassgpt.backend import Floats, Hook, Logits
 from glassgpt.decoding.constraint import forced_opening
-from glassgpt.decoding.sampling import Sampling, likeliest, log_softmax
+from glassgpt.decoding.sampling import Sampling, likeliest
 from glassgpt.decoding.text import TextStream
 from glassgpt.edits import Edits
 from glassgpt.errors import GlassGPTError
@@ -33,8 +34,9 @@ class TokenLogprob(NamedTuple):
 
     @classmethod
     def of(cls, token: int, row: Floats, alternatives: int) -> "TokenLogprob":
-        logprobs = log_softmax(row)
-        return cls(token, float(logprobs[token]), [(i, float(logprobs[i])) for i in likeliest(row, alternatives)])
+        peak = row.max()
+        norm = float(peak) + math.log(np.exp(row - peak).sum(dtype=np.float64))
+        return cls(token, float(row[token]) - norm, [(i, float(row[i]) - norm) for i in likeliest(row, alternatives)])
 
 
 def read_arrays(logits: Logits, targets: list[list[int]]) -> list[Floats]:

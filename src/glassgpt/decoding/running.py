@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -21,7 +20,6 @@ class Caller:
     """The requests of one call. Callers get equal shares, however many requests each brings."""
 
     waiting: deque[Request]
-    on_progress: Callable[[Request], None] | None = None
     open: bool = False  # whether more requests may come
     last_step: float = math.inf  # after which its requests pause, unless it comes back for more
     served: int = 0  # the step in which it last had its turn

@@ -45,6 +45,9 @@ class Sampler:
         self.penalties = Penalties(sampling, prompt, vocabulary) if sampling.penalises or sampling.logit_bias else None
         self.constraint = Constraint(sampling.grammar, request.tokenizer, vocabulary) if sampling.grammar else None
         self._few = sampling.greedy or 0 < (sampling.top_k or 0) <= SHORTLIST  # whether the likeliest few decide
+        # Set if a back end could draw its tokens, as nothing but the filters and the noise comes into it.
+        plain = not (self.penalties or self.constraint) and request.alternatives is None
+        self.filters = sampling.filters(vocabulary) if plain else None
         for token in request.generated:
             self._note(token)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassgpt.backend import Floats, Ids
+from glassgpt.backend import Filters, Floats, Ids
 from glassgpt.decoding.schemas import write_grammar
 from glassgpt.errors import GlassGPTError, check_int, check_number
 from glassgpt.flags import Flag
@@ -25,16 +25,18 @@ class Sampling:
     max_tokens: Annotated[int, Flag("The most tokens to write.")] = 64
     temperature: Annotated[float, Flag("Higher is more varied; 0 is greedy.")] = 0.8
     top_k: Annotated[int | None, Flag("Draw from this many likeliest tokens; 0 is off.")] = 50
-    top_p: Annotated[float | None, Flag("Draw from the fewest tokens that hold this share.")] = None
+    top_p: Annotated[float | None, Flag("Draw from the fewest tokens that hold this share of the probability.")] = None
     min_p: Annotated[float | None, Flag("Drop tokens under this fraction of the best one's chance.")] = None
     repetition_penalty: Annotated[float | None, Flag("Above 1 discourages tokens already seen.")] = None
-    seed: Annotated[int | None, Flag("The same seed gives the same text.")] = None
+    seed: Annotated[int | None, Flag("Fix the random draws, so that the same text comes again.")] = None
     stop: Annotated[str | Sequence[str] | None, Flag("End before this string. May be repeated.", list[str] | None)] = (
         None
     )
     ignore_eos: Annotated[bool, Flag("Go on past end-of-text.")] = False
     presence_penalty: Annotated[float, Flag("Subtracted from the logit of each token already written.")] = 0.0
-    frequency_penalty: Annotated[float, Flag("Subtracted again for each time that it was written.")] = 0.0
+    frequency_penalty: Annotated[float, Flag("Subtracted from a token's logit for each time that it was written.")] = (
+        0.0
+    )
     logit_bias: Mapping[int, float] | None = None  # added to the logits of these ids
     schema: Mapping[str, Any] | str | type | None = None  # write JSON that fits this JSON schema or pydantic class
     regex: Annotated[str | None, Flag("Write only text that matches this regular expression.")] = None
@@ -110,6 +112,16 @@ class Sampling:
             ids, weights = ids[kept], weights[kept]
         return ids, weights
 
+    def filters(self, vocabulary: int) -> Filters:
+        """The settings of `filter`, for a back end that draws by itself."""
+        if self.greedy:
+            return Filters(0, 1, 2, 0)
+        top_p = 2.0  # which keeps everything, however the shares are rounded
+        if self.top_p is not None and self.top_p < 1:
+            top_p = max(0, self.top_p - ROUNDING)
+        top_k = min(self.top_k or vocabulary, vocabulary)
+        return Filters(self.temperature, top_k, top_p, (self.min_p or 0) * (1 - ROUNDING))
+
     def probabilities(self, row: Floats) -> Doubles:
         """The chance that each token is drawn from a whole row of logits."""
         ids, weights = self.filter(np.arange(len(row)), row)
@@ -152,6 +164,8 @@ def likeliest(row: np.ndarray, count: int) -> list[int]:
     """The ids of the `count` largest values, largest first, and equal ones by id."""
     if count == 0:
         return []
+    if count == 1:
+        return [int(row.argmax())]
     count = min(count, len(row))
     ids = np.flatnonzero(row >= np.partition(row, -count)[-count])
     return ids[np.argsort(-row[ids], kind="stable")][:count].tolist()

@@ -15,6 +15,7 @@ import numpy as np
 from glassgpt.backend import Backend, Floats, Hook, Logits
 from glassgpt.decoding.batch import Batch
 from glassgpt.decoding.drafting import Drafting
+from glassgpt.decoding.multistep import steps_ahead, write_ahead
 from glassgpt.decoding.outcomes import hand_out
 from glassgpt.decoding.request import NO_EDITS, Request, read_arrays
 from glassgpt.decoding.running import Caller, Work
@@ -71,9 +72,15 @@ class Scheduler:
 
     def _step(self) -> bool:
         plan = self._schedule()
-        if plan:
+        if not plan:
+            return False
+        if (steps := steps_ahead(self.backend, plan)) > 1:
+            self.tokens_read += write_ahead(self.backend, plan, steps)
+        else:
             self._post_process(plan, self._run(plan))
-        return bool(plan)
+        if any(work.sequence.request.finish_reason for work in plan):
+            self.batch.sweep()
+        return True
 
     def _schedule(self) -> list[Work]:
         chunks, decoding = self.batch.plan()
@@ -89,22 +96,15 @@ class Scheduler:
         if self.drafting:
             self.drafting.learn(plan, kept)
         self.drafts_kept += sum(kept)
-        finished = False
-        for one, segment, _, draws in plan:
+        for one, segment, _, _ in plan:
             self.tokens_read += len(segment.tokens)
             self.drafts_proposed += len(one.drafts)
-            if one.request.finish_reason:
-                finished = True
-            if one.caller.on_progress and (draws or one.request.finish_reason):
-                one.caller.on_progress(one.request)
-        if finished:
-            self.batch.sweep()
 
     # Ways to have requests run.
 
-    def submit(self, requests: Iterable[Request], on_progress: Callable[[Request], None] | None = None) -> None:
-        """Queue one caller's requests without waiting. Whoever steps reports each that gains tokens or finishes."""
-        self._join(Caller(deque(requests), on_progress))
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Queue one caller's requests without waiting. They advance in whichever steps are taken."""
+        self._join(Caller(deque(requests)))
 
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yield the requests in order as they finish, reading only a bounded way ahead."""

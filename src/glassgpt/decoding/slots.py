@@ -130,8 +130,9 @@ class Slots:
         """The slot that holds the most of `prefix`, and least besides, and how much that is."""
         best, most = self.all[0], 0
         for slot in self.all:
-            if slot.tokens and not slot.private:
-                length = shared_length(slot.tokens, prefix)
+            if slot.tokens and not slot.private and slot.tokens[:most] == prefix[:most]:
+                goes_on = slot.tokens[most : most + 1] == prefix[most : most + 1]
+                length = shared_length(slot.tokens, prefix) if goes_on else most  # the search is slow on a long prefix
                 if length > most or (length == most and len(slot.tokens) < len(best.tokens)):
                     best, most = slot, length
         return best, most

@@ -25,10 +25,8 @@ class Cache:
         self.layers = [torch.zeros((RESERVED, *shape), dtype=dtype, device=device) for _ in range(config.n_layers)]
         self.cells: list[Ids] = [NO_CELLS] * slots  # for each slot, the cell of each position
         self.cell_bytes = math.prod(shape) * dtype.itemsize  # in one layer
-
-    @property
-    def capacity(self) -> int:
-        return min(map(len, self.layers))  # an interrupted resize leaves them unequal
+        self.capacity = RESERVED  # cells that every layer has, even after an interrupted resize
+        self.moves = 0  # how often the layers may have moved in memory
 
     def bytes_for(self, length: int) -> int:
         return _whole_pages(length) * self.cell_bytes * len(self.layers)
@@ -68,10 +66,12 @@ class Cache:
     def _resize(self, capacity: int) -> None:
         """A layer at a time, so that there are never two copies of the cache."""
         end = self._end()
+        self.capacity, self.moves = min(self.capacity, capacity), self.moves + 1
         for number, layer in enumerate(self.layers):
             resized = layer.new_empty((capacity, *layer.shape[1:]))
             resized[:end] = layer[:end]
             self.layers[number] = resized
+        self.capacity = capacity
 
 
 def _whole_pages(length: int) -> int:

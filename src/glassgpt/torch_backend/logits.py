@@ -30,10 +30,10 @@ class TorchLogits(Logits):
         return self.runtime.call(self._array)
 
     def shortlists(self, wishes: Sequence[Wish]) -> list[Shortlist]:
-        if any(len(wish.named) or wish.temperature for wish in wishes):  # whole rows grant any wish
+        if any(wish.temperature for wish in wishes):  # whole rows grant any wish
             ids = np.arange(self.width)
             return [Shortlist(ids, row) for row in self.array()]
-        return self.runtime.call(self._likeliest)
+        return self.runtime.call(self._shortlists, wishes)
 
     def score(self, targets: Sequence[int], mask: Mask | None = None) -> TargetScores:
         return self.runtime.call(self._score, targets, mask)
@@ -44,19 +44,20 @@ class TorchLogits(Logits):
             torch.from_numpy(result[rows]).copy_(logits)
         return result
 
-    def _likeliest(self) -> list[Shortlist]:
+    def _shortlists(self, wishes: Sequence[Wish]) -> list[Shortlist]:
         result = []
-        for _, logits in self._chunks():
-            top = logits.topk(min(SHORTLIST + TIE_ROOM, self.width), sorted=False)
-            ids, order = top.indices.sort(1)
-            values = _host(top.values.gather(1, order))
-            lists = list(map(Shortlist, _host(ids), values))
-            floors = values.min(1, keepdims=True)
-            for row in np.flatnonzero((values > floors).sum(1) < SHORTLIST):  # a tie may have been cut
-                whole = _host(logits[row])
-                kept = np.flatnonzero(~(whole < floors[row]))  # NaN is kept too, for the sampler to report
-                lists[row] = Shortlist(kept, whole[kept])
-            result += lists
+        for rows, logits in self._chunks():
+            named = [np.asarray(wish.named, np.int64) for wish in wishes[rows]]
+            if not any(map(len, named)):
+                result += _likeliest(logits)
+                continue
+            flat = np.concatenate([row * self.width + ids for row, ids in enumerate(named)])
+            index = torch.from_numpy(flat).to(logits.device)
+            values = np.split(_host(logits.take(index)), np.cumsum([len(ids) for ids in named[:-1]], dtype=np.int64))
+            logits.view(-1)[index] = -torch.inf  # they must not take others' places
+            for own_ids, own_values, rest in zip(named, values, _likeliest(logits), strict=True):
+                ids, first = np.unique(np.concatenate([own_ids, rest.ids]), return_index=True)
+                result.append(Shortlist(ids, np.concatenate([own_values, rest.logits])[first]))
         return result
 
     def _score(self, targets: Sequence[int], mask: Mask | None) -> TargetScores:
@@ -81,6 +82,19 @@ class TorchLogits(Logits):
         for start in range(0, len(self.hidden), size):
             rows = slice(start, start + size)
             yield rows, self.head(self.hidden[rows])
+
+
+def _likeliest(logits: Tensor) -> list[Shortlist]:
+    top = logits.topk(min(SHORTLIST + TIE_ROOM, logits.shape[1]), sorted=False)
+    ids, order = top.indices.sort(1)
+    values = _host(top.values.gather(1, order))
+    lists = list(map(Shortlist, _host(ids), values))
+    floors = values.min(1, keepdims=True)
+    for row in np.flatnonzero((values > floors).sum(1) < SHORTLIST):  # a tie may have been cut
+        whole = _host(logits[row])
+        kept = np.flatnonzero(~(whole < floors[row]))  # NaN is kept too, for the sampler to report
+        lists[row] = Shortlist(kept, whole[kept])
+    return lists
 
 
 def _host(tensor: Tensor) -> np.ndarray:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,13 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def runs_fused(device: torch.device) -> bool:
+    """Whether the kernels in fused/ are for this device: NVIDIA's from Ampere on, where Triton is installed."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0) and find_spec("triton") is not None
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -51,6 +59,7 @@ class Runtime:
         with _lock, ExitStack() as undo:
             if torch.is_inference_mode_enabled():  # a cache made in that mode could not be written outside it
                 undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.no_grad())
             if torch.is_autocast_enabled(self.device.type):
                 undo.enter_context(torch.autocast(self.device.type, enabled=False))
             for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
@@ -66,3 +75,11 @@ class Runtime:
                 return function(*arguments)
             except torch.OutOfMemoryError:
                 raise GlassGPTError(f"{self.device} is out of memory; free some there, or lower `context`") from None
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work that the device has been given so far, and for none given later."""
+        if self.device.type != "cuda":
+            return lambda: None
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
