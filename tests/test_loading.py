@@ -1,11 +1,14 @@
+import sys
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
-from support import character_tokenizer, random_module, tiny_model
+from support import TINY, character_tokenizer, random_module, tiny_model
 
 import glassgpt
-from glassgpt import Edit, GlassGPTError
+from glassgpt import Edit, GlassGPTError, loading
+from glassgpt.config import GPT_CONFIG_124M, ModelConfig
 from glassgpt.cpu import CpuBackend
-from glassgpt.loading import choose_device
 
 
 def test_a_stock_module_is_copied():
@@ -32,14 +35,29 @@ def test_a_changed_module_runs_as_it_is(tmp_path):
             refused()
 
 
-def test_auto_is_the_cpu_engine_even_beside_a_gpu(monkeypatch):
+def test_auto_takes_a_gpu_only_where_it_is_faster(monkeypatch):
     import torch
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("pathlib.Path.exists", lambda _: True)  # as NVIDIA's driver would
-    assert [choose_device("auto", precision) for precision in ("exact", "int8", "bfloat16")] == ["cpu", "cpu", "cuda"]
-    monkeypatch.undo()
-    assert isinstance(tiny_model().backend, CpuBackend)
+    from glassgpt.torch_backend import runtime
+
+    def beside(free=80e9, capability=(9, 0), available=True, config=GPT_CONFIG_124M):
+        answers = {"is_available": available, "mem_get_info": (free, 0), "get_device_capability": capability}
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))
+        return loading.gpu_is_faster(ModelConfig.of(config))
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(runtime, "find_spec", lambda _: True)
+    assert beside()
+    assert not (beside(free=2e9) or beside(capability=(6, 1)) or beside(available=False) or beside(config=TINY))
+    monkeypatch.delitem(sys.modules, "torch")
+    assert not beside()
+
+
+def test_naming_threads_or_int8_keeps_auto_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(loading, "gpu_is_faster", lambda _: True)
+    for options in {"threads": 1}, {"precision": "int8"}:
+        assert isinstance(tiny_model(load=options).backend, CpuBackend)
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from glassgpt.api import Model
 from glassgpt.backend import Backend
 from glassgpt.checkpoint import Checkpoint
+from glassgpt.config import ModelConfig
 from glassgpt.decoding.request import Request
 from glassgpt.decoding.sampling import Sampling
 from glassgpt.decoding.scheduler import Scheduler
@@ -17,16 +18,20 @@ from glassgpt.flags import Flag
 from glassgpt.sources import open_checkpoint
 from glassgpt.tokenizer import Tokenizer
 
+GPU_FROM = 50 * 10**6  # parameters
+
 
 def load(
     source: Any = "gpt2",
-    precision: Annotated[str, Flag("exact (float32 results), int8 (CPU) or bfloat16 (GPU).")] = "exact",
-    device: Annotated[str, Flag("auto, cpu, cuda, cuda:N, mps or torch-cpu.")] = "auto",
-    threads: Annotated[int | None, Flag("CPU threads.  [default: one for each core]")] = None,
+    precision: Annotated[
+        str, Flag("exact gives float32 results; int8 is faster on a CPU; bfloat16 is for GPUs.")
+    ] = "exact",
+    device: Annotated[str, Flag("Run on auto, cpu, cuda, cuda:N, mps or torch-cpu.")] = "auto",
+    threads: Annotated[int | None, Flag("Use this many CPU threads.  [default: one for each performance core]")] = None,
     *,
     tokenizer: Annotated[
         Tokenizer | PathLike | None,
-        Flag("For a checkpoint without one: a name, a folder or nanoGPT's meta.pkl.", str | None),
+        Flag("The tokenizer for a checkpoint without one: a hub id, a folder or a file.", str | None),
     ] = None,
     heads: Annotated[int | None, Flag("Attention heads, for a checkpoint that does not record them.")] = None,
     context: Annotated[int | None, Flag("Read at most this many tokens at once.  [default: the model's]")] = None,
@@ -36,7 +41,7 @@ def load(
 
     A module that is provably what its config says is copied. Any other runs as it is, in PyTorch.
 
-    device: "auto" is the CPU engine, or "cuda" for bfloat16. Every device but "cpu" runs PyTorch.
+    device: "auto" is the CPU engine, or "cuda" for bfloat16 and wherever `gpu_is_faster`. All but "cpu" run PyTorch.
     drafts: False turns speculative decoding off. The text is the same; it comes more slowly and takes less memory.
     """
     check_choice("precision", precision, ("exact", "int8", "bfloat16"))
@@ -55,6 +60,8 @@ def load(
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, heads=heads)
     if context is not None:
         check_int("context", context, 1, checkpoint.config.context_length)
+    if (device, precision, threads) == ("auto", "exact", None) and gpu_is_faster(checkpoint.config):
+        chosen = "cuda"
     if chosen == "cpu":
         from glassgpt.cpu import CpuBackend
 
@@ -87,6 +94,22 @@ def choose_device(device: str, precision: str) -> str:
     if precision == "bfloat16" and device == "cpu":
         raise GlassGPTError("bfloat16 needs a GPU; on the CPU, use precision exact or int8")
     return device
+
+
+def gpu_is_faster(config: ModelConfig) -> bool:
+    """Whether a GPU that runs the fused kernels has room for a model that is large enough to gain by it.
+
+    Only a program that has imported PyTorch is asked, because importing it takes longer than most jobs do on the CPU.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or config.parameter_count < GPU_FROM or not torch.cuda.is_available():
+        return False
+    from glassgpt.torch_backend.runtime import runs_fused
+
+    try:
+        return runs_fused(torch.device("cuda")) and torch.cuda.mem_get_info()[0] > 8 * config.parameter_count + 2**31
+    except RuntimeError:  # in a forked child, or on a GPU that is full
+        return False
 
 
 def write_sample(checkpoint: Checkpoint, backend: Backend) -> list[int]:
