@@ -10,19 +10,19 @@ The exit status is 1 if a check fails or a part crashes. A missed speed target i
 import argparse
 import subprocess
 import sys
-import time
 import traceback
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
+import gpu_decoding
 import numpy as np
 import torch
 import transformers
+from gpu_decoding import PRECISIONS, PROMPT_TOKENS, prompts_of, race, random_ids, verdict
 from harness.quality import divergence
-from harness.race import alternate
+from harness.race import run_command
 from harness.report import table
 from parity import LARGEST_ERROR, read_in_pieces
 
@@ -30,12 +30,11 @@ import glassgpt
 from glassgpt.threads import default_threads
 
 ROOT = Path(__file__).parents[1]
-GPU_TESTS = ["tests/torch_backend/test_engine.py", "tests/training/test_gpu.py"]
-PRECISIONS = {"exact": torch.float32, "bfloat16": torch.bfloat16}
+GPU_TESTS = [f"tests/torch_backend/test_{name}.py" for name in ("engine", "fused", "drawing")]
+GPU_TESTS += ["tests/training/test_gpu.py"]
 LARGEST_BFLOAT16_KL = 0.01
-DECODE_TARGET, GPT2_AIM, PREFILL_TARGET = 2, 2500, 6  # times transformers; tokens a second; 8 threads over 1
+PREFILL_TARGET = 6  # 8 threads over 1
 THREADS = (1, 2, 4, 8, 16)
-PROMPT_TOKENS, WARM_UP_TURNS = 16, 2
 
 
 def sizes(layers, width, heads, hidden, vocabulary, **others):
@@ -53,8 +52,6 @@ MODELS = {
 }
 TIMED = ("gpt2", "SmolLM2-135M")
 
-random = np.random.default_rng(0)
-
 
 def save_random_model(name, folder, tiny):
     """Weights wider than an initialisation's, so that attention is uneven and a fault in the cache would show."""
@@ -67,14 +64,6 @@ def save_random_model(name, folder, tiny):
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.to(torch.float32 if family == "gpt2" else torch.bfloat16).save_pretrained(folder / name)  # as published
     return folder / name
-
-
-def random_ids(lm, length):
-    return random.integers(lm.config.vocab_size, size=length).tolist()
-
-
-def verdict(met):
-    return "met" if met else "**missed**"
 
 
 def tests(_, options):
@@ -123,55 +112,8 @@ def shortfall(lm, reference):
     return np.max(gaps)
 
 
-def race(runners, make_prompts, tokens, rounds):
-    """Each runner's median tokens a second. They take turns on the same fresh prompts, after turns that compile."""
-    rates = {name: [] for name in runners}
-    for turn in range(WARM_UP_TURNS + rounds):
-        prompts = make_prompts()
-        for name in alternate(runners, turn):
-            start = time.perf_counter()
-            runners[name](prompts)  # it ends with its result on the host, so the device has finished
-            rates[name].append(tokens / (time.perf_counter() - start))
-    return {name: median(values[WARM_UP_TURNS:]) for name, values in rates.items()}
-
-
-def prompts_of(lm, count, length):
-    return lambda: [random_ids(lm, length) for _ in range(count)]
-
-
 def decode(folders, options):
-    """Greedy tokens a second, beside the faster of transformers' two ways at the same precision, and the CPU engine."""
-    device, count, lines = options.device.removeprefix("torch-"), 8 if options.tiny else 128, []
-    for name in (name for name in folders if name in TIMED):
-        on_cpu = glassgpt.load(folders[name], device="cpu", drafts=False)
-        for precision, dtype in PRECISIONS.items():
-            lm = glassgpt.load(folders[name], precision, options.device)
-            for batch in (1, 64):
-                torch.compiler.reset()
-                peer = transformers.AutoModelForCausalLM.from_pretrained(folders[name], dtype=dtype).to(device).eval()
-                runners = {
-                    "glassgpt": partial(lm.generate_batch, max_tokens=count, temperature=0),
-                    "eager": partial(generate_in_transformers, peer, count),
-                    # On a GPU, a static cache makes generate compile the step and replay it as a CUDA graph.
-                    "static": partial(generate_in_transformers, peer, count, cache_implementation="static"),
-                    "cpu": partial(on_cpu.generate_batch, max_tokens=count, temperature=0),
-                }
-                rates = race(runners, prompts_of(lm, batch, PROMPT_TOKENS), batch * count, options.rounds)
-                ratio = rates["glassgpt"] / max(rates["eager"], rates["static"])
-                result = verdict(ratio >= DECODE_TARGET)
-                if (name, precision, batch) == ("gpt2", "bfloat16", 1):
-                    result += f"; {GPT2_AIM:,} a second {verdict(rates['glassgpt'] >= GPT2_AIM)}"
-                figures = [f"{rate:,.0f}" for rate in rates.values()]
-                lines.append([name, precision, str(batch), *figures, f"{ratio:.2f}×", result])
-                print(*lines[-1], file=sys.stderr, flush=True)
-    engines = ["glassgpt", "transformers", "with a static cache", "CPU engine, exact, no drafts"]
-    print(table(["Model", "Precision", "Sequences", *engines, "Ratio", f"Target {DECODE_TARGET}×"], lines), flush=True)
-    return True
-
-
-def generate_in_transformers(model, count, prompts, **options):
-    ids = torch.tensor(prompts, device=model.device)
-    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options).tolist()
+    return gpu_decoding.decode({name: folder for name, folder in folders.items() if name in TIMED}, options)
 
 
 def threads(folders, options):
@@ -194,13 +136,39 @@ def threads(folders, options):
     return True
 
 
+def devices(folders, options):
+    """What `device="auto"` goes by: milliseconds for each job with `exact`, on all the cores and on the GPU."""
+    lines, long = [], 64 if options.tiny else 512
+    jobs = {
+        "write 64": (PROMPT_TOKENS, lambda lm, ids: lm.generate(ids, 64)),
+        "prefill": (long, lambda lm, ids: lm.generate(ids, 1)),
+        "score": (long, lambda lm, ids: lm.score(ids)),
+        "predict": (PROMPT_TOKENS, lambda lm, ids: lm.predict(ids)),
+        "patch": (PROMPT_TOKENS, lambda lm, ids: lm.patch(ids[::-1], ids, 1, layers=range(2))),
+    }
+    for name, folder in folders.items():
+        models = {device: glassgpt.load(folder, device=device, drafts=False) for device in ("cpu", options.device)}
+        lines.append([name, f"{models['cpu'].config.parameter_count / 1e6:.0f}M"])
+        for length, job in jobs.values():
+            runners = {device: partial(job, lm) for device, lm in models.items()}
+            rates = race(runners, partial(random_ids, models["cpu"], length), 1, options.rounds)
+            lines[-1].append(" / ".join(f"{1000 / rate:.1f}" for rate in rates.values()))
+    print(table(["Model", "Parameters", *jobs], lines), flush=True)
+    name, folder = next(iter(folders.items()))
+    for device in models:
+        script = f"import glassgpt; glassgpt.load({str(folder)!r}, device={device!r}, drafts=False).generate([1], 64)"
+        seconds = run_command([sys.executable, "-c", script])
+        print(f"A new process writes 64 tokens of {name} on {device} in {seconds:.1f} s", flush=True)
+    return True
+
+
 def train(_, options):
     flags = ["--device", options.device.removeprefix("torch-"), *["--tiny"] * options.tiny]
     flags += ["--text", options.text] if options.text else []
     return subprocess.run([sys.executable, Path(__file__).with_name("training_gpu.py"), *flags]).returncode == 0
 
 
-PARTS = {"tests": tests, "check": check, "threads": threads, "decode": decode, "train": train}
+PARTS = {"tests": tests, "check": check, "threads": threads, "decode": decode, "devices": devices, "train": train}
 
 
 def main(arguments=None):

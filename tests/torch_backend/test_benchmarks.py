@@ -33,9 +33,9 @@ def test_parity_passes_keeps_its_reference_and_can_fail(tiny_folder, tmp_path, m
 
 
 def test_the_gpu_script_checks_and_times(capsys):
-    assert gpu.main([*TINY_GPU, "--models", "SmolLM2-135M", "--parts", "check", "threads", "decode"]) == 0
+    assert gpu.main([*TINY_GPU, "--models", "SmolLM2-135M", "--parts", "check", "threads", "decode", "devices"]) == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| SmolLM2-135M")]
-    assert len(lines) == 13 + 3 + 4
+    assert len(lines) == 13 + 3 + 8 + 1
 
 
 def test_the_gpu_script_can_fail(break_attention, capsys):
