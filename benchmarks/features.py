@@ -40,7 +40,8 @@ TEXT_WORDS = 8
 ROUNDS, ENOUGH_SECONDS = 5, 0.5
 
 SAMPLING = {"temperature": 0.8, "top_k": 50, "seed": 1}
-STEERING = [glassgpt.Edit("residual", 1, add=0.1), glassgpt.Edit("heads", 0, head=1, set=0)]
+STEERING, HEAD_OFF = glassgpt.Edit("residual", 1, add=0.1), glassgpt.Edit("heads", 0, head=1, set=0)
+REGEX = "( [a-z]{2,8}){500}"
 CONTEXT, SOURCE, TARGET = "It was", " and. it is", " and, it is"
 
 
@@ -106,9 +107,11 @@ class Case:
         return self.file({"context": " ".join(words[:-3]), "choices": words[-3:], "label": 0} for words in rows)
 
     def writing(self, tokens=None):
+        """Settings that write exactly this many tokens, or `n`."""
         return SAMPLING | {"max_tokens": tokens or self.n, "ignore_eos": True}
 
     def fitting(self):
+        """The same for a schema or a regex, which rule out `ignore_eos`."""
         return SAMPLING | {"max_tokens": self.n}
 
     def messages(self):
@@ -119,15 +122,16 @@ class Case:
         return {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": self.n}
 
 
-REGEX = "( [a-z]{2,8}){500}"
-
-
 def explorer_patch(c):
-    layers = []
-    while len(layers) < c.lm.config.n_layers:
-        layers += c.explorer(
-            "patch", text=c.text + TARGET, source=c.text + SOURCE, answer="a", first_layer=len(layers)
-        )["changes"]
+    """The page asks for a few layers at a time."""
+    body, done = {"text": c.text + TARGET, "source": c.text + SOURCE, "answer": "a"}, 0
+    while done < c.lm.config.n_layers:
+        done += len(c.explorer("patch", **body, first_layer=done)["changes"])
+
+
+def ablate(c):
+    """What the explorer shows: the prediction with a head off, and with it on."""
+    return c.lm.predict(c.text, edits=HEAD_OFF), c.lm.predict(c.text)
 
 
 def inspect(c):
@@ -258,9 +262,7 @@ FEATURES = {
         lambda c: c.lm.inspect(c.text).attribution("a"),
         http=lambda c: c.explorer("attribution", answer="a"),
     ),
-    "ablate": Feature(
-        13, "words", lambda c: c.lm.predict(c.text, edits=STEERING[1:]), http=lambda c: c.explorer("next", off=[[0, 1]])
-    ),
+    "ablate": Feature(13, "words", ablate, http=lambda c: c.explorer("next", off=[[0, 1]])),
     "steer": Feature(5, "tokens", lambda c: c.lm.generate(c.text, edits=STEERING, **c.writing())),
     "patch": Feature(13, "words", lambda c: c.lm.patch(c.text + SOURCE, c.text + TARGET, "a"), http=explorer_patch),
     "continue": Feature(
