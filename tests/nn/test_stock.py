@@ -77,7 +77,9 @@ def test_a_change_is_named(named):
     with pytest.raises(glassgpt.GlassGPTError, match=named):
         stock_checkpoint(model)
     noted = model.state_dict()._metadata["glassgpt"]
-    if "hook" not in named and "tied" not in named:  # a state dict carries neither, and claims neither
+    if "hook" in named:
+        assert noted.get("difference", noted.get("hooked")).startswith(named.removesuffix(" has a hook"))
+    elif "tied" not in named:  # a state dict does not carry that, and does not claim to
         assert named in noted["difference"]
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from glassgpt.checkpoint import Checkpoint
-from glassgpt.checkpoint.reading import read_checkpoint, read_tokenizer
+from glassgpt.checkpoint.reading import read_checkpoint
 from glassgpt.config import GPT_CONFIG_124M, TOKEN_TABLE, ModelConfig
 from glassgpt.errors import GlassGPTError
 from glassgpt.files import PathLike
@@ -36,8 +36,6 @@ class Pretrained(nn.Module):
             with torch.random.fork_rng(devices=[]):  # the caller's random state is left alone
                 torch.default_generator.manual_seed(123)
                 return cls(GPT_CONFIG_124M).eval()  # type: ignore[call-arg]
-        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-            tokenizer = read_tokenizer(tokenizer)
         return cls.from_checkpoint(read_checkpoint(source, tokenizer, heads))
 
     @classmethod
@@ -86,7 +84,10 @@ def structural_difference(model: Pretrained) -> str | None:
 
 
 def record_config(model: Pretrained, state: Any, *_: Any) -> None:
-    """Note beside a state dict's tensors what their shapes do not tell: the config, and whether it still holds."""
+    """Note beside a state dict's tensors what their shapes do not tell: the config, whether it holds, and any hook."""
     if hasattr(state, "_metadata"):
         difference = structural_difference(model)
-        state._metadata["glassgpt"] = {"difference": difference} if difference else asdict(model.cfg)
+        hooked = next((name or "the model" for name, part in model.named_modules() if has_hooks(part)), None)
+        state._metadata["glassgpt"] = (
+            {"difference": difference} if difference else asdict(model.cfg) | {"hooked": hooked}
+        )
