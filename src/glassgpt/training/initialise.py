@@ -10,14 +10,17 @@ from glassgpt.nn import GPTModel
 from glassgpt.rotary import rotary_frequencies
 
 EMBEDDING_STD = 0.1
-LOOK_BACK = (1, 2, 3, 0)  # how far the first block's heads look at the start, repeated for more heads
+# How far the first block's heads look at the start, repeated for more heads. Their output is much larger than an
+# embedding, so without a head on the token itself they would drown it.
+LOOK_BACK = (0, 1, 2, 3)
+SHARPNESS = 1.3  # of their queries and keys, where positions are learned
 # For each of a block's matrices, how much of its input's size each part keeps.
-GAINS = {"qkv": (0.3, 0.3, 1), "out_proj": (0,), "widen": (1, 1), "narrow": (0,)}
+GAINS = {"qkv": (0.3, 0.3, 1), "out_proj": (0,), "widen": (2, 1), "narrow": (0,)}
 
 
 @torch.no_grad()
 def initialise(model: GPTModel) -> None:
-    """Every block starts by adding nothing, and every other matrix keeps the size of its input."""
+    """The blocks start by adding nothing, except that the first tells each token of the few before it."""
     cfg = model.cfg
     for table in model.modules():
         if isinstance(table, nn.Embedding):
@@ -31,14 +34,15 @@ def initialise(model: GPTModel) -> None:
             for weight, gain in zip(_weights(model, layer, role), GAINS[role], strict=False):
                 weight.normal_(std=gain * matrix.inputs**-0.5)
     # The first block's heads start on the last few tokens, which from random weights takes hundreds of steps to learn.
-    if cfg.positions == "learned":
-        look_back_by_clocks(model)
-    else:
-        look_back_by_rotation(model)
+    taken = look_back_by_clocks(model) if cfg.positions == "learned" else look_back_by_rotation(model)
+    # They pass on what they see, and neither read nor disturb the channels that steer them.
+    (_, _, value), (output,) = _weights(model, 0, "qkv"), _weights(model, 0, "out_proj")
+    output.normal_(std=cfg.attention_dim**-0.5)
+    value[:, :taken] = output[:taken] = 0
 
 
-def look_back_by_clocks(model: GPTModel) -> None:
-    """Some channels hold each position as angles on clocks of many speeds.
+def look_back_by_clocks(model: GPTModel) -> int:
+    """The first channels hold each position as angles on clocks of many speeds. Returns how many channels.
 
     A key reads its clocks as they are, and a query turns its own back by n ticks, so their product is greatest for the
     token n places before.
@@ -46,37 +50,37 @@ def look_back_by_clocks(model: GPTModel) -> None:
     cfg = model.cfg
     clocks = min(cfg.head_dim, cfg.emb_dim // 4) // 2
     if clocks < 2:
-        return
+        return 0
     channels = 2 * clocks
     speeds = torch.logspace(math.log10(2), math.log10(math.pi / cfg.context_length), clocks)
     angles = torch.arange(cfg.context_length)[:, None] * speeds  # [T, clocks]
     hands = torch.cat([angles.cos(), angles.sin()], dim=1)
     model.get_parameter(POSITION_TABLE).zero_()[:, :channels] = 2 * EMBEDDING_STD * hands
     model.get_parameter(TOKEN_TABLE)[:, :channels] = 0
-    query, key, value = _weights(model, 0, "qkv")
-    value[:, :channels] = 0
+    query, key, _ = _weights(model, 0, "qkv")
     for head in range(cfg.n_heads):
         turn = speeds * LOOK_BACK[head % len(LOOK_BACK)]
         cos, sin = turn.cos().diag(), turn.sin().diag()
         rows = slice(head * cfg.head_dim, head * cfg.head_dim + channels)
-        query[rows, :channels] += torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
-        key[rows, :channels] += torch.eye(channels)
+        query[rows, :channels] += SHARPNESS * torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
+        key[rows, :channels] += SHARPNESS * torch.eye(channels)
+    return channels
 
 
-def look_back_by_rotation(model: GPTModel) -> None:
-    """Rotary positions are such clocks already, and only need hands: a channel that is the same in all tokens."""
+def look_back_by_rotation(model: GPTModel) -> int:
+    """Rotary positions are such clocks already, and only need hands: one channel that is the same in all tokens."""
     cfg = model.cfg
     speeds = torch.from_numpy(rotary_frequencies(cfg))
     lengths = 1.5 * speeds**0.25  # fast clocks tell neighbours apart
     model.get_parameter(TOKEN_TABLE)[:, 0] = EMBEDDING_STD * (cfg.emb_dim / 8) ** 0.5
     after_norm = (cfg.emb_dim / 9) ** 0.5
-    query, key, value = _weights(model, 0, "qkv")
-    value[:, 0] = 0
+    query, key, _ = _weights(model, 0, "qkv")
     for head in range(cfg.n_heads):
         rows = slice(head * cfg.head_dim, (head + 1) * cfg.head_dim)
         for weight, ticks in (query, -LOOK_BACK[head % len(LOOK_BACK)]), (key, 0):
             hands = torch.cat([lengths * (speeds * ticks).cos(), lengths * (speeds * ticks).sin()])
             weight[rows, 0] = hands * cfg.head_dim**0.25 / after_norm
+    return 1
 
 
 def _weights(model: GPTModel, layer: int, role: str) -> list[Tensor]:
