@@ -71,7 +71,11 @@ def trained_on(monkeypatch):
 
 @pytest.fixture
 def small_flags():
-    return [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()] + ["--precision=float32"]
+    def flags(**changes):
+        options = SMALL | {"precision": "float32"} | changes
+        return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+    return flags
 
 
 @pytest.fixture

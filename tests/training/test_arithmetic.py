@@ -76,7 +76,7 @@ def step_both(own, library):
         for a, b in zip(own.parameters.values(), library.param_groups[0]["params"], strict=True):
             a.grad = torch.randn_like(a)
             b.grad = a.grad.clone()
-        own.step(1)
+        own.step(torch.tensor(1.0))
         library.step()
 
 
@@ -140,7 +140,7 @@ def test_a_new_model_looks_at_the_last_few_tokens(options):
     model(
         torch.randint(50, (32, 64)), None, lambda _, queries, keys, values: scores.append(queries @ keys.mT) or values
     )
-    assert scores[0].mean(0)[:, 40, :41].argmax(-1).tolist() == [39, 38, 37, 40]
+    assert scores[0].mean(0)[:, 40, :41].argmax(-1).tolist() == [40, 39, 38, 37]
 
 
 @pytest.mark.parametrize("options", [{}, LLAMA], ids=["gpt2", "llama"])

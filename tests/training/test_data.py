@@ -92,7 +92,7 @@ def test_byte_order_marks_and_crlf_change_nothing(tokenised, encoding):
     ("files", "message"),
     [
         ({"a.txt": "café".encode("latin-1")}, "a.txt is not utf-8.*encoding"),
-        ({"a.txt": "cafe".encode("utf-16le")}, "a.txt holds NUL.*encoding"),
+        ({"a.txt": "cafe".encode("utf-16le")}, "a.txt holds NUL.*UTF-16"),
         ({"a.jsonl": jsonl({"text": "a"}, {"body": "b"})}, "line 2: a row needs the fields.*'body'"),
         ({"a.jsonl": jsonl({"prompt": "a", "completion": 7})}, "line 1: the field 'completion' must be a string"),
         ({"a.jsonl": jsonl({"text": "a"}, {"prompt": "a", "completion": "b"})}, "line 2 mix plain text with examples"),

@@ -34,7 +34,7 @@ def python(*arguments):
 
 
 def test_a_whole_checkpoint_survives_kills_and_a_full_disk(train, text, tmp_path, small_flags, state, log):
-    flags = [*small_flags, "--dropout=0.1", "--eval-every=1", "--device=cpu", "--quiet"]
+    flags = [*small_flags(), "--dropout=0.1", "--eval-every=1", "--device=cpu", "--quiet"]
     done = python(Path(__file__).with_name("mishaps.py"), tmp_path, text, *flags)
     assert done.stderr.count("error: cannot write") == len(done.stderr.splitlines()) == 2
     whole = train("whole", dropout=0.1, eval_every=1)
@@ -69,7 +69,7 @@ def test_two_processes_match_one_and_resume(train, tmp_path, small_flags, state)
         tmp_path / "two",
         "--device=cpu",
     ]
-    python(*command, tasks, *small_flags, "--batch-size=5", "--micro-batch=2", "--pause-at=3")
+    python(*command, tasks, *small_flags(batch_size=5), "--micro-batch=2", "--pause-at=3")
     assert RunFolder(tmp_path / "two").read_state().position.step == 3
     shutil.copytree(tmp_path / "two", tmp_path / "two-then-one")
     alone = train("two-then-one", tasks, batch_size=5, resume=True)
@@ -85,5 +85,5 @@ def test_a_run_imports_neither_pytorchs_compiler_nor_the_cpu_engine(text, tmp_pa
     code = (
         "import sys, glassgpt.cli; glassgpt.cli.run(sys.argv[1:]); print({'torch._dynamo', 'numba'} & {*sys.modules})"
     )
-    done = python("-c", code, "train", text, "--out", tmp_path, *small_flags, "--steps=1", "--device=cpu")
+    done = python("-c", code, "train", text, "--out", tmp_path, *small_flags(steps=1), "--device=cpu")
     assert "held-out loss" in done.stdout and done.stdout.endswith("set()\n")

@@ -134,11 +134,11 @@ def test_ctrl_c_saves_first(cli, train, text, tmp_path, small_flags, monkeypatch
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     before_step(monkeypatch, 2, lambda _: signal.raise_signal(signal.SIGINT))
     try:
-        status, _, notes = cli("train", text, "--out", tmp_path / "run", *small_flags)
+        status, _, notes = cli("train", text, "--out", tmp_path / "run", *small_flags())
     finally:
         assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert status == 130 and "saved at step 3" in notes
-    assert cli("train", text, "--out", tmp_path / "run", *small_flags, "--resume").status == 0
+    assert cli("train", text, "--out", tmp_path / "run", *small_flags(), "--resume").status == 0
     torch.testing.assert_close(state(tmp_path / "run"), state(whole.out), atol=0, rtol=0)
 
 
@@ -267,9 +267,9 @@ def test_a_run_whose_first_save_failed_starts_again(train, tmp_path, state):
 
 def test_a_piped_corpus_is_never_lost(cli, train, text, tmp_path, small_flags, state):
     out, corpus = tmp_path / "my runs" / "run", text.read_bytes()
-    assert cli("train", "-", "--out", out, *small_flags, "--heads=3", stdin=corpus).status == 1
-    assert cli("train", "-", "--out", out, *small_flags, "--pause-at=2", "--resume").status == 0
-    assert "standard input is empty" in cli("train", "-", "--out", out, *small_flags, "--overwrite").err
+    assert cli("train", "-", "--out", out, "--width=16", "--heads=3", stdin=corpus).status == 1
+    assert cli("train", "-", "--out", out, *small_flags(), "--pause-at=2", "--resume").status == 0
+    assert "standard input is empty" in cli("train", "-", "--out", out, *small_flags(), "--overwrite").err
     assert "has 3 tokens" in cli("train", "-", "--out", out, "--resume", stdin=b"the").err
     assert cli("train", "-", "--out", out, "--resume", "--pause-at=4").status == 0
     moved = out.rename(tmp_path / "moved")

@@ -65,7 +65,7 @@ def test_mistyped_paths_are_not_taken_for_texts(train, items):
         ({"files": [3]}, "files must be a path"),
         ({"files": []}, "nothing to train on"),
         ({"files": [], "resume": True}, "holds no run to resume"),
-        ({"learning_rat": 1}, "did you mean learning_rate"),
+        ({"learning_rat": 1}, "did you mean `learning_rate`"),
         ({"resume": True, "overwrite": True}, "give one of them"),
         ({"vocab_size": 300}, "`vocab_size` is the size of a new bpe"),
         ({"heads": 3}, "16, is not a multiple of `heads=3`"),
@@ -108,7 +108,7 @@ def test_a_command_and_a_toml_file_take_only_paths(cli, train, text, tmp_path, s
     sentence = "the cat sat on a mat and the dog ran to a mat."
     (config := tmp_path / "a.toml").write_text(f'val = ["{sentence}"]')
     for arguments in (["--val", sentence], ["--val", "held out"], ["/no such/more books"], ["--config", config]):
-        assert "no file or folder" in cli("train", text, *arguments, "--out", tmp_path / "run", *small_flags).err
+        assert "no file or folder" in cli("train", text, *arguments, "--out", tmp_path / "run", *small_flags()).err
     for options in ({"val": sentence}, {"config": config}, {"files": [str(text.parent), sentence, sentence]}):
         with pytest.raises(GlassGPTError, match="no file or folder"):
             train(**options)

@@ -142,6 +142,8 @@ def test_a_classifier_keeps_its_head_only_for_its_own_labels(train, log, text):
     [
         (labelled({"a": 20}), {}, "two labels or more, and 'kind' has 1"),
         (labelled({"spam": 9, "Spam": 9}), {}, "line 10: the labels 'spam' and 'Spam' differ only in case"),
+        (labelled({"1": 9, "\uff11": 9}), {}, "line 10: .* Unicode spelling"),
+        (labelled({"\u00e9": 9, "e\u0301": 9}), {}, "line 10: .* Unicode spelling"),
         (labelled({"a": 9, "": 1}), {}, "line 10: the label 'kind' must be a word or a whole number"),
         (labelled({"a": 9, 0.5: 1}), {}, "must be a word or a whole number, not 0.5"),
         (labelled({"a": 1, "b": 1}), {}, "0 to hold out"),

@@ -4,14 +4,15 @@ import hashlib
 import os
 import re
 import reprlib
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassgpt.errors import GlassGPTError
-from glassgpt.template import DEFAULT_TEMPLATE, PLAIN_TEMPLATE, apply_template, check_messages
+from glassgpt.template import DEFAULT_TEMPLATE, PLAIN_TEMPLATE, apply_template, check_messages, respell_message
 from glassgpt.text.chunks import split_text
 from glassgpt.text.inputs import TEXT_FIELDS, Reading, Text, read_items
 from glassgpt.text.records import Record, blame
@@ -19,7 +20,6 @@ from glassgpt.tokenizer import Tokenizer
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 ANSWER_FIELDS = ("output", "completion", "response")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 TURN_MARKS = ("weight", "train", "loss")  # how data sets say whether a turn is to be learned
 MOST_LABELS = 1000
 
@@ -41,6 +41,16 @@ class Piece(NamedTuple):
 
 
 @dataclass
+class Noticed:
+    """What one pass over a corpus has to tell the user."""
+
+    unused: Counter[str] = field(default_factory=Counter)  # fields
+    empty: int = 0  # rows with nothing to learn
+    first_empty: str | None = None
+    joined: str | None = None  # the first prompt and completion that run together, and where
+
+
+@dataclass
 class Corpus:
     files: list[Path]
     reading: Reading = field(default_factory=Reading)
@@ -48,9 +58,7 @@ class Corpus:
     chats: bool = False  # whether instructions become conversations, for a model with a chat template of its own
 
     def __post_init__(self) -> None:
-        self._unused: Counter[str] = Counter()
-        self._empty: list[Any] = [0, None]  # how many rows have nothing to learn, and where the first is
-        self._joined: str | None = None  # the first prompt and completion that run together, and where
+        self._noticed = Noticed()
 
     @property
     def size(self) -> int:
@@ -66,7 +74,7 @@ class Corpus:
 
     def pieces(self, tokenizer: Tokenizer) -> Iterator[Piece]:
         """Documents are cut where that changes none of this tokenizer's ids."""
-        self.__post_init__()
+        self._noticed = noticed = Noticed()
         named = [name for name in (self.label, self.reading.field) if name is not None]
         for path in self.files:
             columns = named or [*TEXT_FIELDS, *CHAT_FIELDS, "instruction", "prompt"]
@@ -78,20 +86,23 @@ class Corpus:
                 elif piece.text.strip() or any(m["role"] == "assistant" and m["content"] for m in piece.messages or ()):
                     yield piece
                 else:
-                    self._empty = [self._empty[0] + 1, self._empty[1] or item.where]
+                    noticed.empty += 1
+                    noticed.first_empty = noticed.first_empty or item.where
 
     def notes(self) -> list[str]:
         """What the last pass over the pieces left unused."""
-        notes = []
-        if self._unused:
-            names = ", ".join(reprlib.repr(name) for name, _ in self._unused.most_common(12))
+        notes, noticed = [], self._noticed
+        if noticed.unused:
+            names = ", ".join(reprlib.repr(name) for name, _ in noticed.unused.most_common(12))
             hint = "; to learn labels, name their field with `label`" if self.label is None else ""
             notes.append(f"fields that are not trained on: {names}{hint}")
-        if self._empty[0]:
-            notes.append("rows skipped for an empty text or answer: {:,}, the first at {}".format(*self._empty))
-        if self._joined:
+        if noticed.empty:
             notes.append(
-                f"{self._joined}, as nothing is put between a prompt and its completion; add any space yourself"
+                f"rows skipped for an empty text or answer: {noticed.empty:,}, the first at {noticed.first_empty}"
+            )
+        if noticed.joined:
+            notes.append(
+                f"{noticed.joined}, as nothing is put between a prompt and its completion; add any space yourself"
             )
         return notes
 
@@ -100,8 +111,9 @@ class Corpus:
         found: dict[str, str] = {}
         for piece in self.pieces(tokenizer):
             label = str(piece.label)
-            if (other := found.setdefault(label.casefold(), label)) != label:
-                raise GlassGPTError(f"{piece.where}: the labels {other!r} and {label!r} differ only in case; use one")
+            if (other := found.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)) != label:
+                problem = f"the labels {other!r} and {label!r} differ only in case or in their Unicode spelling"
+                raise GlassGPTError(f"{piece.where}: {problem}; use one")
             if len(found) > MOST_LABELS:
                 raise GlassGPTError(f"{self.label!r} has over {MOST_LABELS:,} different values; check `label`")
         if len(found) < 2:
@@ -111,7 +123,7 @@ class Corpus:
 
     def _row(self, record: Record) -> Piece:
         piece, used = self._read(record)
-        self._unused.update(record.unused(*used))
+        self._noticed.unused.update(record.unused(*used))
         return piece
 
     def _read(self, record: Record) -> tuple[Piece, list[str | None]]:
@@ -147,8 +159,8 @@ class Corpus:
             return piece, [asking, beside, answering, "system"]
         template = DEFAULT_TEMPLATE if instructed else PLAIN_TEMPLATE
         prompt = apply_template(template, question, more)
-        if not self._joined and re.fullmatch("[A-Za-z0-9]{2}", prompt[-1:] + answer[:1]):
-            self._joined = f"{record.where} is learned as {prompt[-20:] + answer[:20]!r}"
+        if not self._noticed.joined and re.fullmatch("[A-Za-z0-9]{2}", prompt[-1:] + answer[:1]):
+            self._noticed.joined = f"{record.where} is learned as {prompt[-20:] + answer[:20]!r}"
         return Piece(record.where, answer, prompt=prompt, template=template), [asking, beside, answering]
 
 
@@ -164,13 +176,9 @@ def _conversation(record: Record, messages: list[Any]) -> Piece:
 
 
 def _message(message: Any) -> Any:
-    """A message in OpenAI's spelling, from that or ShareGPT's."""
-    if not isinstance(message, Mapping):
-        return message
-    fields = {{"from": "role", "value": "content"}.get(key.lower(), key.lower()): message[key] for key in message}
-    if isinstance(role := fields.get("role"), str):
-        fields["role"] = SHAREGPT_ROLES.get(role.lower(), role.lower())
-    if len(fields) < len(message):
+    """A message in OpenAI's spelling, without its marks."""
+    fields = respell_message(message)
+    if fields is message:  # it is malformed, which is reported later
         return message
     learned = fields.get("role") == "assistant"
     for name in TURN_MARKS:

@@ -101,8 +101,9 @@ class Learner:
                     path.write_bytes(text.encode())
         if self.borrowed:
             state: Any = self.module.state_dict()
-            for name in adapters.by_layer if adapters else ():
-                state[f"{name}.weight"] = merged(name, state[f"{name}.weight"])
+            if adapters:
+                for name in adapters.by_layer:
+                    state[f"{name}.weight"] = merged(name, state[f"{name}.weight"])
             # So that the file is never taken for a stock model that has the same tensors.
             notes = {"difference": self.about.difference} if self.about.difference else asdict(self.about.config)
             state._metadata["glassgpt"] = notes

@@ -1,12 +1,8 @@
 """The training loop, with its evaluations, saves and samples."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,84 +10,20 @@ import torch
 
 from glassgpt.backend import Ids
 from glassgpt.errors import GlassGPTError, spell
-from glassgpt.training import origins
 from glassgpt.training.batches import count_inputs, count_targets
 from glassgpt.training.cpu_memory import KeptMemory
 from glassgpt.training.folder import Position, RunFolder, State
-from glassgpt.training.learner import Learner
 from glassgpt.training.plan import flops_per_token
-from glassgpt.training.report import FolderReport, Report
+from glassgpt.training.report import Report
 from glassgpt.training.result import TrainResult
 from glassgpt.training.samples import write_sample
-from glassgpt.training.settings import TrainSettings
-from glassgpt.training.start import Start, check_folder, datasets, start
+from glassgpt.training.start import Start, datasets
 from glassgpt.training.trainer import Measure, Trainer
-from glassgpt.training.world import World
 
 EVALUATIONS = 10  # over a run, and one more for each epoch and each ten minutes
 SAVE_SECONDS = 30
 ENOUGH_HELD_OUT = 2**15  # tokens, for a loss that is right to about 0.01
 OVERHEAD = 0.03  # the share of the time that evaluating may take from a run against the clock, and saving from any
-# Dense bfloat16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
-PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-}
-OUT_OF_MEMORY = ("can't allocate memory", "not enough memory")  # how PyTorch says it on a CPU
-
-
-def run(settings: TrainSettings) -> TrainResult:
-    folder = RunFolder(settings.out)
-    with World.join(settings.device, settings.threads) as world, ExitStack() as stack:
-        report = FolderReport(folder.path, bool(settings.quiet)) if world.leads else Report()
-        try:
-            begun, learner = _begin(settings, folder, world, report, stack)
-            stack.callback(_hand_back, learner, folder)
-            loop = Loop(begun, stack.enter_context(Trainer.of(learner, begun.plan, world)), folder, report)
-            if isinstance(report, FolderReport):
-                stack.enter_context(report.opened(loop.position.step, bool(loop.settings.tensorboard)))
-            with deferred_signals() as signals, loop.memory:
-                result = loop.run(signals)
-        except RuntimeError as error:
-            if not (isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)):
-                raise
-            raise GlassGPTError("out of memory; lower `micro_batch`, `context` or the model's size") from None
-    if signals:
-        signal.raise_signal(signals[0])  # with everything saved and closed, it now has its usual effect
-    return result
-
-
-def _hand_back(learner: Learner, folder: RunFolder) -> None:
-    """However a run ends, the caller's module is left with the best weights."""
-    if learner.borrowed and (weights := learner.read(folder.path)):
-        learner.load(weights)
-
-
-def _begin(
-    settings: TrainSettings, folder: RunFolder, world: World, report: Report, stack: ExitStack
-) -> tuple[Start, Learner]:
-    """The first process prepares the run and keeps its model. Any others read theirs from what it saved."""
-    learners = []
-
-    def prepare() -> Start:
-        check_folder(settings, folder)  # before the lock, which leaves a file behind
-        stack.enter_context(folder.claimed())
-        check_folder(settings, folder)
-        begun, learner = start(settings, folder, world, report)
-        learners.append(learner)
-        return begun
-
-    begun = world.lead(prepare)
-    if not learners:
-        state = folder.read_state()
-        learners.append(
-            origins.of_run(state, folder, replace(begun.settings, model=settings.model)).learner(state.about)
-        )
-    return begun, learners[0]
 
 
 class Loop:
@@ -108,6 +40,7 @@ class Loop:
             trainer.load_state_dict(folder.read_tensors("learned"))
 
         self.memory = KeptMemory(wanted=self.world.device.type == "cpu")
+        self.token_flops = flops_per_token(self.learner.about.config, round(self.data.mean_length))
         self.best = Measure(math.inf)  # of the weights in the folder
         self.evaluating = 0.0  # seconds spent on it
         self.evaluated = self.position.tokens  # when it was last done
@@ -204,12 +137,10 @@ class Loop:
         """Reading the loss makes a GPU wait, so it is done here and not at every step."""
         loss = self.checked(sum(self.world.gather([self.loss_sum.item()])[0]) / self.loss_count)
         speed = (self.position.tokens - self.logged.tokens) / (self.position.seconds - self.logged.seconds)
-        flops = speed * flops_per_token(self.learner.about.config, round(self.data.mean_length))
+        flops = speed * self.token_flops
         row = {"loss": loss, "learning_rate": self.plan.learning_rate * rate_share, "tokens_per_second": speed}
-        if self.world.device.type == "cuda" and self.learner.stock and not self.plan.lora_rank:  # the FLOPs are known
-            card = torch.cuda.get_device_name(self.world.device)
-            if peak := next((peak for name, peak in PEAK_FLOPS.items() if name in card), None):
-                row["mfu"] = flops / (peak * self.world.size)
+        if (peak := self.world.peak_flops) and self.learner.stock and not self.plan.lora_rank:  # the FLOPs are known
+            row["mfu"] = flops / peak
         self.record(**row, model_flops_per_second=flops)
         self.logged, self.loss_count = replace(self.position), 0
         self.loss_sum.zero_()
@@ -255,21 +186,3 @@ class Loop:
                 f"{self.folder.path} keeps the last good checkpoint: `resume` it with a lower `learning_rate`"
             )
         return value
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect the signals to stop in a list, so that the step can end and be saved. A second Ctrl-C stops at once."""
-    received: list[int] = []
-
-    def receive(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():  # the only one that gets signals
-            numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-            for number in (number for number in numbers if signal.getsignal(number) != signal.SIG_IGN):
-                undo.callback(signal.signal, number, signal.signal(number, receive))
-        yield received

@@ -15,8 +15,15 @@ def head_loss(features: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.d
     return _HeadLoss.apply(features, head.weight, head.bias, targets, dtype, torch.is_grad_enabled())
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss of logits [N, V] and targets [N, 1], and its gradient, which is just p - onehot(target)."""
+    p = logits.softmax(-1)
+    p_target = p.gather(1, targets)
+    return -p_target.float().clamp(min=1e-37).log().sum(), p.scatter_(1, targets, p_target - 1)
+
+
 class _HeadLoss(torch.autograd.Function):
-    """The gradient at the logits is just p - onehot(target), so each chunk's gradients are made with its loss."""
+    """Each chunk's gradients are made with its loss, so that its logits need not be kept."""
 
     @staticmethod
     def forward(
@@ -38,10 +45,8 @@ class _HeadLoss(torch.autograd.Function):
         rows = max(1, CHUNK_LOGITS[features.device.type] // len(matrix))
         for start in range(0, len(features), rows):
             x, target = features[start : start + rows].to(dtype), targets[start : start + rows, None]
-            p = torch.addmm(offsets, x, matrix.T).softmax(-1)  # [rows, V]
-            p_target = p.gather(1, target)
-            total -= p_target.float().clamp(min=1e-37).log().sum()
-            d_logits = p.scatter_(1, target, p_target - 1)
+            loss, d_logits = cross_entropy(torch.addmm(offsets, x, matrix.T), target)  # [rows, V]
+            total += loss
             if d_features is not None:
                 d_features[start : start + rows] = d_logits @ matrix
             if d_weight is not None and matrix is weight:

@@ -46,7 +46,10 @@ class Objective(nn.Module):
         batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             outputs = (self.run_in_training if self.training else self.run)(batch)
-        return outputs.flatten(0, 1).index_select(0, batch.scored)
+        outputs = outputs.flatten(0, 1)
+        if batch.layout is None and len(batch.scored) == len(outputs):  # as in plain text
+            return outputs
+        return outputs.index_select(0, batch.scored)
 
 
 def all_logits(module: nn.Module, batch: Batch) -> Tensor:

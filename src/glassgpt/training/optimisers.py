@@ -31,7 +31,7 @@ class Optimiser(ABC):
         self.state: dict[str, dict[str, Tensor]] = {}  # by parameter. Whatever is put here is saved with the run
 
     @abstractmethod
-    def step(self, rate_share: float) -> None: ...
+    def step(self, rate_share: Tensor) -> None: ...
 
     def state_dict(self) -> dict[str, Tensor]:
         return {f"{name}/{key}": tensor for name, state in self.state.items() for key, tensor in state.items()}
@@ -52,7 +52,7 @@ class AdamW(Optimiser):
         }
 
     @torch.no_grad()
-    def step(self, rate_share: float) -> None:
+    def step(self, rate_share: Tensor) -> None:
         rows = [(p, p.grad, *self.state[name].values()) for name, p in self.parameters.items() if p.grad is not None]
         if not rows:
             return
@@ -76,8 +76,9 @@ class Muon(Optimiser):
             self.state[name] = {"momentum": group[0].new_zeros(len(group), *group[0].shape)}
 
     @torch.no_grad()
-    def step(self, rate_share: float) -> None:
+    def step(self, rate_share: Tensor) -> None:
         rate = self.rate * rate_share
+        kept = 1 - rate * self.decay
         for name, matrices in self.groups.items():
             gradients = torch.stack([torch.zeros_like(m) if m.grad is None else m.grad for m in matrices])
             momentum = self.state[name]["momentum"].lerp_(gradients, 1 - self.momentum)
@@ -86,21 +87,26 @@ class Muon(Optimiser):
             step = rate * max(1, outputs / inputs) ** 0.5  # a widening matrix changes each output as much
             for matrix, update in zip(matrices, updates, strict=True):
                 if matrix.grad is not None:
-                    matrix.mul_(1 - rate * self.decay).add_(update, alpha=-step)
+                    matrix.mul_(kept).addcmul_(update, step, value=-1)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of each matrix in [N, rows, columns] near to 1, keeping its singular vectors."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices  # so that x xᵀ is the smaller product
-    x = x / (1.02 * x.norm(dim=(1, 2), keepdim=True) + 1e-20)  # all singular values below 1, despite rounding
-    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
-        product = _product_of_steps(x @ x.mT)
-        return x.mT @ product.mT if tall else product @ x
+
+    def gram_of(x: Tensor) -> Tensor:
+        return x.mT @ x if tall else x @ x.mT  # the smaller of the two
+
+    # All singular values start below 1, despite rounding.
+    x = matrices / (1.02 * matrices.norm(dim=(1, 2), keepdim=True) + 1e-20)
+    if x.dtype == torch.float32 and max(x.shape[1:]) >= 2 * min(x.shape[1:]):
+        product = _product_of_steps(gram_of(x))
+        return x @ product.mT if tall else product @ x
     for a, b, c in POLYNOMIALS:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+        gram = gram_of(x)
+        terms = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, terms, beta=a) if tall else torch.baddbmm(x, terms, x, beta=a)
+    return x
 
 
 def _product_of_steps(gram: Tensor) -> Tensor:

@@ -11,8 +11,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from glassgpt.checkpoint import Checkpoint, Tensor
-from glassgpt.checkpoint.model import gpt2_tokenizer, has_gpt2_vocabulary
-from glassgpt.checkpoint.reading import read_tokenizer
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
 from glassgpt.nn import GPTModel
@@ -28,7 +26,6 @@ from glassgpt.training.initialise import initialise
 from glassgpt.training.learner import Learner
 from glassgpt.training.settings import TrainSettings
 from glassgpt.training.tokens import Encoder, TokenFile, Tokens
-from glassgpt.training.vocabulary import learn_bpe, learn_characters
 
 TRAINED = 0.8  # a module has learned something if its loss is under this share of a blind guess's
 
@@ -160,23 +157,3 @@ def _likeness(module: nn.Module, context: int | None) -> ModelConfig:
     return ModelConfig(
         found.vocab_size, found.context, width + width % 2, 1, layers, positions=positions, labels=found.labels
     )
-
-
-def new_tokenizer(settings: TrainSettings, corpora: list[Corpus], config: ModelConfig | None) -> Tokenizer:
-    """For a new model, or for a module of the caller's, whose `config` says how many tokens it has room for."""
-    choice = settings.tokenizer
-    if choice is None and config:
-        if has_gpt2_vocabulary(config):
-            return gpt2_tokenizer()
-        raise GlassGPTError("`model` needs a `tokenizer`: its own or, if it has learned nothing yet, 'char' or 'bpe'")
-    if choice == "char":
-        tokenizer = learn_characters(corpora)
-    elif choice in (None, "bpe"):
-        tokenizer = learn_bpe(corpora[0], settings.vocab_size or (config.vocab_size if config else None))
-    elif isinstance(choice, str | Tokenizer):
-        tokenizer = choice if isinstance(choice, Tokenizer) else read_tokenizer(choice)
-    else:
-        raise GlassGPTError("`tokenizer` is char, bpe, or the name or folder of a model that has one")
-    if config and tokenizer.size > config.vocab_size:
-        raise GlassGPTError(f"the tokenizer has {tokenizer.size:,} tokens, and `model` only {config.vocab_size:,}")
-    return tokenizer

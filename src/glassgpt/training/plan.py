@@ -8,6 +8,7 @@ import torch
 
 from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
+from glassgpt.summary.counts import count_costs
 from glassgpt.training.batches import Dataset, Windows
 from glassgpt.training.settings import FIXED, KEPT, SIZES, Size, TrainSettings, marked
 from glassgpt.training.tokens import Tokens
@@ -111,6 +112,8 @@ def make_plan(
     settings: TrainSettings, config: ModelConfig, context: int, data: Dataset, world: World, tuning: bool
 ) -> Plan:
     on_gpu, borrowed = world.device.type == "cuda", settings.model is not None
+    # Examples come in ever new shapes, and a user's module may do something else each time.
+    repeats = on_gpu and isinstance(data, Windows) and not borrowed
     lora_rank = settings.lora_rank or (LORA_RANK if settings.lora else None)
     if lora_rank and not (tuning or borrowed):
         raise GlassGPTError("`lora` adapts a trained model; name one with `from_`")
@@ -148,12 +151,8 @@ def make_plan(
         "dropout": None if borrowed else 0.0 if exposure <= 8 else 0.1 if exposure <= 25 else 0.2,
         "clip": 1.0,
         "seed": 0,
-        # Compiling takes about a minute, and saves about a third. Examples would have it compile for ever new shapes.
-        "compile": on_gpu
-        and total / speed > 180
-        and isinstance(data, Windows)
-        and not borrowed
-        and not world.lacking_to_compile,
+        # Compiling takes about a minute, and saves about a third.
+        "compile": repeats and total / speed > 180 and not world.lacking_to_compile,
     }
     probe_tokens = int(max(2048 * (4 if config.labels else 1), total / 200))  # a label is one target in a whole text
     costly = probe_tokens * flops_per_token(config, round(row)) / 3 > COSTLY_FLOPS
@@ -169,7 +168,7 @@ def make_plan(
         micro_batch=settings.micro_batch,
         pass_tokens=int(_tokens_per_pass(config, world, borrowed)),
         probe_tokens=probe_tokens,
-        probe_gap=10 * probe_tokens * costly,  # reading a token takes a third as long as learning it
+        probe_gap=10 * probe_tokens if costly else 0,  # reading a token takes a third as long as learning it
         **{
             name: value if getattr(settings, name) is None else getattr(settings, name)
             for name, value in chosen.items()
@@ -178,10 +177,9 @@ def make_plan(
 
 
 def flops_per_token(config: ModelConfig, context: int) -> int:
-    """Forward and backward: 6 for each weight that multiplies, and attention counted as if it had no mask."""
-    block = sum(matrix.inputs * matrix.outputs for matrix in config.matrices.values())
-    weights = config.n_layers * block + config.head.inputs * config.head.outputs
-    return 6 * weights + 12 * config.n_layers * config.attention_dim * context
+    """The forward pass, and twice that for the backward pass. Attention is counted as if it had no mask."""
+    costs = count_costs(config, 1, context)
+    return 3 * (costs.matrix_flops.count + costs.attention_flops.count)
 
 
 def _precision(settings: TrainSettings, world: World) -> str:
@@ -196,7 +194,8 @@ def _flops_per_second(settings: TrainSettings, world: World) -> float:
 
 def _tokens_per_pass(config: ModelConfig, world: World, all_logits: bool) -> float:
     kept = 64 * config.emb_dim * config.n_layers  # about the bytes that a token leaves for the backward pass
-    kept += 12 * config.vocab_size * all_logits
+    if all_logits:
+        kept += 12 * config.vocab_size
     if world.device.type == "cuda":
         free = torch.cuda.get_device_properties(world.device).total_memory - 20 * config.parameter_count
         return min(0.6 * free / kept, 2**16)

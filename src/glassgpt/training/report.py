@@ -49,9 +49,8 @@ class FolderReport(Report):
             if tensorboard:
                 from torch.utils.tensorboard import SummaryWriter
 
-                self.board = stack.enter_context(
-                    SummaryWriter(self.folder / "tensorboard", purge_step=step and step + 1)
-                )
+                first_dropped = step + 1 if step else 0
+                self.board = stack.enter_context(SummaryWriter(self.folder / "tensorboard", purge_step=first_dropped))
             if not self.bar.disable:
                 stack.enter_context(self.bar)
             yield
@@ -77,8 +76,10 @@ class FolderReport(Report):
             self.note(f"step {row['step']:,} at {row['seconds']:.0f} s: held-out loss {row['held_out_loss']:.4f}{more}")
         if "sample" in row:
             self.note(f"sample: {row['sample']!r}")  # repr spells out control characters
-        for name, value in row.items() if self.board else ():
-            (self.board.add_text if isinstance(value, str) else self.board.add_scalar)(name, value, row["step"])
+        if self.board:
+            for name, value in row.items():
+                add = self.board.add_text if isinstance(value, str) else self.board.add_scalar
+                add(name, value, row["step"])
 
     def plot(self) -> None:
         from matplotlib.figure import Figure

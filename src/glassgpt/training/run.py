@@ -31,9 +31,9 @@ def train(
 
 def train_with(settings: TrainSettings) -> TrainResult:
     require("torch", "torch", "training")
-    from glassgpt.training.loop import run
+    from glassgpt.training.launch import launch
 
-    return run(settings)
+    return launch(settings)
 
 
 def _marking_texts(data: Any) -> Any:

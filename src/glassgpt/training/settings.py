@@ -5,13 +5,12 @@ import reprlib
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from difflib import get_close_matches
 from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args
 
-from glassgpt.errors import GlassGPTError, check_choice, check_int, check_number
+from glassgpt.errors import GlassGPTError, check_choice, check_int, check_names, check_number
 from glassgpt.files import PathLike
 from glassgpt.flags import Flag
 from glassgpt.text.reading import read_text
@@ -82,10 +81,14 @@ class TrainSettings:
     """None means "choose for me": see plan.py."""
 
     files: Annotated[Data, "the command's arguments"] = ()
-    val: Annotated[Data, _data("Held-out data. May be repeated.  [default: a tenth]", list[str] | None)] = ()
+    val: Annotated[
+        Data, _data("Validate on these files. May be repeated.  [default: a tenth of the data]", list[str] | None)
+    ] = ()
     field: Annotated[Text, _data("The field or column that holds the text.  [default: text]")] = None
     label: Annotated[Text, _data("Train a classifier, on the labels in this field or column."), FIXED] = None
-    read_as: Annotated[Text, _data("text, json, csv, tsv or parquet; for a table, quoted or unquoted.")] = None
+    read_as: Annotated[
+        Text, _data("Read files as text, json, csv, tsv or parquet, or a table as quoted or unquoted.")
+    ] = None
     encoding: Annotated[Text, _data("The encoding of files that have no byte-order mark.")] = None
     tokenizer: Annotated[Any, _data("char, bpe, or a model whose tokenizer to use, such as gpt2.", Text), FIXED] = None
     # The smallest vocabulary is all bytes, and end-of-text.
@@ -94,37 +97,52 @@ class TrainSettings:
     model: Annotated[Any, "a PyTorch module, to train in place", FIXED] = None
     from_: Annotated[Any, _model("Fine-tune this model: a name, a folder or a file.", Text), FIXED] = None
     lora: Annotated[Switch, _model("Learn only low-rank changes, merged on saving."), FIXED] = None
-    lora_rank: Annotated[Whole, _model("Their rank.  [default: 16]"), Between(1, 2**12), FIXED] = None
+    lora_rank: Annotated[Whole, _model("The rank of LoRA's changes.  [default: 16]"), Between(1, 2**12), FIXED] = None
     family: Annotated[Text, _model("A new model's block: gpt2 or llama."), OneOf(("gpt2", "llama")), FIXED] = None
     size: Annotated[Text, _model(f"A preset: {', '.join(SIZES)}."), OneOf(tuple(SIZES)), FIXED] = None
-    layers: Annotated[Whole, _model("Transformer blocks."), Between(1, 2**10), FIXED] = None
-    heads: Annotated[Whole, _model("Attention heads."), Between(1, 2**10), FIXED] = None
+    layers: Annotated[Whole, _model("The number of transformer blocks."), Between(1, 2**10), FIXED] = None
+    heads: Annotated[Whole, _model("The number of attention heads."), Between(1, 2**10), FIXED] = None
     width: Annotated[Whole, _model("The width of the embeddings."), Between(1, 2**14), FIXED] = None
-    context: Annotated[Whole, _model("Tokens in a sequence."), Between(1, 2**20), FIXED] = None
+    context: Annotated[Whole, _model("The number of tokens in a sequence."), Between(1, 2**20), FIXED] = None
 
     steps: Annotated[Whole, _budget("Stop after this many updates."), Between(1, 10**12), BUDGET] = None
     epochs: Annotated[Number, _budget("Stop after this many passes over the data."), Between(1e-9, 1e9), BUDGET] = None
     minutes: Annotated[Number, _budget("Stop after this long."), Between(1e-6, 1e9), BUDGET] = None
 
-    batch_size: Annotated[Whole, _learning("Sequences in an update, in all processes."), Between(1, 2**20), FIXED] = (
-        None
-    )
-    optimizer: Annotated[Text, _learning("muon or adamw."), OneOf(("muon", "adamw")), FIXED] = None
+    batch_size: Annotated[
+        Whole, _learning("The number of sequences in an update, over all processes."), Between(1, 2**20), FIXED
+    ] = None
+    optimizer: Annotated[
+        Text, _learning("Use muon or adamw.  [default: muon; with --from, adamw]"), OneOf(("muon", "adamw")), FIXED
+    ] = None
     learning_rate: Annotated[Number, _learning("The peak learning rate."), Between(0, 1e6), KEPT] = None
     momentum: Annotated[Number, _learning("Muon's momentum, and AdamW's first beta."), Between(0, 0.999), KEPT] = None
-    weight_decay: Annotated[Number, _learning("On the blocks' matrices."), Between(0, 100), KEPT] = None
+    weight_decay: Annotated[Number, _learning("The weight decay of the blocks' matrices."), Between(0, 100), KEPT] = (
+        None
+    )
     dropout: Annotated[Number, _learning("The share of activations to drop."), Between(0, 0.95), KEPT] = None
     clip: Annotated[Number, _learning("The largest gradient norm; 0 is off."), Between(0, 1e9), KEPT] = None
-    seed: Annotated[Whole, _learning("For first weights, data order and dropout."), Between(0, 2**64 - 1), FIXED] = None
+    seed: Annotated[
+        Whole,
+        _learning("The seed for first weights, data order and dropout.  [default: 0]"),
+        Between(0, 2**64 - 1),
+        FIXED,
+    ] = None
 
-    device: Annotated[Text, _hardware("auto, cpu, cuda or cuda:N."), FORGOTTEN] = None
-    precision: Annotated[Text, _hardware("float32 or bfloat16 products."), OneOf(("float32", "bfloat16"))] = None
-    compile: Annotated[Switch, _hardware("Use torch.compile.", names=("--compile/--no-compile",))] = None
+    device: Annotated[Text, _hardware("Train on auto, cpu, cuda or cuda:N."), FORGOTTEN] = None
+    precision: Annotated[
+        Text, _hardware("Multiply matrices in float32 or bfloat16."), OneOf(("float32", "bfloat16"))
+    ] = None
+    compile: Annotated[
+        Switch, _hardware("Compile the model first, which pays on long GPU runs.", names=("--compile/--no-compile",))
+    ] = None
     threads: Annotated[Whole, _hardware("CPU threads.  [default: all cores]"), Between(1, 2**10), FORGOTTEN] = None
     micro_batch: Annotated[Whole, _hardware("Sequences in a pass. Fewer need less memory."), Between(1, 2**20)] = None
 
     out: Annotated[Any, _output("The model's folder.  [default: run]", Text, names=("--out", "-o")), FORGOTTEN] = None
-    eval_every: Annotated[Whole, _output("Evaluate, save and sample every this many steps."), Between(1, 10**12)] = None
+    eval_every: Annotated[
+        Whole, _output("Evaluate, save and sample at this interval of steps."), Between(1, 10**12)
+    ] = None
     prompt: Annotated[Text, _output("The start of each sample.")] = None
     tensorboard: Annotated[Switch, _output("Also log to OUT/tensorboard.")] = None
     quiet: Annotated[Switch, _output("Show no progress."), FORGOTTEN] = None
@@ -156,12 +174,7 @@ class TrainSettings:
         """Settings from a TOML file, if one is named, overridden by those options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
         merged = (_read_toml(config) if config else {}) | given
-        names = [setting.name for setting in fields(cls)]
-        for name in (*merged, *options):
-            if name not in names:
-                guess = get_close_matches(name, names, 1)
-                cure = f"did you mean {guess[0]}?" if guess else "docs/training.md lists them"
-                raise GlassGPTError(f"unknown training setting {name!r}; {cure}")
+        check_names([*merged, *options], [setting.name for setting in fields(cls)])
         return cls(**merged)
 
     def to_json(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from glassgpt.training.plan import Plan, choose_context, choose_model, make_plan
 from glassgpt.training.report import Report
 from glassgpt.training.settings import IN_MEMORY, TrainSettings
 from glassgpt.training.tokens import Encoder, TokenFile, Tokens, tokenise
+from glassgpt.training.vocabulary import new_tokenizer
 from glassgpt.training.world import World
 
 OTHER_VAL = (
@@ -72,7 +73,7 @@ def start(settings: TrainSettings, folder: RunFolder, world: World, report: Repo
 
     origin = origins.of_run(state, folder, settings) if state else origins.of_settings(settings)
     corpora = _find_corpora(settings, folder, origin.chat_template is not None)
-    tokenizer = origin.tokenizer or origins.new_tokenizer(settings, corpora, origin.config)
+    tokenizer = origin.tokenizer or new_tokenizer(settings, corpora, origin.config)
     tokenizer.check_text(settings.prompt or "")
     labels = origin.labels(corpora[0], tokenizer, resumed=state is not None)
     encoder = Encoder(tokenizer, origin.chat_template or default_source(tokenizer), labels)

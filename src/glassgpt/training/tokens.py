@@ -62,6 +62,16 @@ class TokenFile:
     template: dict[str, str] | None = None  # how prompts were worded
     chats: bool = False  # whether there were conversations
 
+    def add(self, piece: Piece, ids: np.ndarray) -> None:
+        """Take note of a piece that has been written."""
+        self.kind = piece.kind
+        self.count += len(ids)
+        self.rows += piece.opens
+        self.highest = int(ids.max(initial=self.highest))
+        self.chats = self.chats or piece.messages is not None
+        if piece.template and self.template != DEFAULT_TEMPLATE:
+            self.template = piece.template
+
     def open(self) -> Tokens:
         def mapped(suffix: str, dtype: str, count: int) -> np.ndarray:
             if not count:  # an empty file cannot be mapped
@@ -69,7 +79,8 @@ class TokenFile:
             return np.asarray(np.memmap(self.stem.with_suffix(suffix), dtype, "r", shape=count))
 
         ids, rows = mapped(".ids", self.dtype, self.count), mapped(".rows", "<i8", 3 * self.rows).reshape(-1, 3)
-        return Tokens(self.kind, ids, rows, mapped(".scored", "?", self.count * (self.kind == "answers")))
+        scored = mapped(".scored", "?", self.count if self.kind == "answers" else 0)
+        return Tokens(self.kind, ids, rows, scored)
 
 
 class Encoded(NamedTuple):
@@ -168,14 +179,8 @@ def _write(corpus: Corpus, encoder: Encoder, stem: Path, show: bool) -> TokenFil
             array = np.array([encoder.separator, *ids] if parted else ids, file.dtype)
             ids_file.write(array.data)
             scored_file.write(bytes(scored))
-            row[1] = file.count = file.count + len(array)
-            file.kind, file.rows, file.highest = (
-                piece.kind,
-                file.rows + piece.opens,
-                int(array.max(initial=file.highest)),
-            )
-            file.template = file.template if file.template == DEFAULT_TEMPLATE else piece.template or file.template
-            file.chats = file.chats or piece.messages is not None
+            file.add(piece, array)
+            row[1] = file.count
             advance(_length(piece))
         rows_file.write(np.array(row, "<i8").data)
         file.notes = corpus.notes()

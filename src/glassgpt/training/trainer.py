@@ -52,9 +52,10 @@ class Trainer:
                 if isinstance(part, nn.Dropout) and plan.dropout is not None:
                     undo.callback(setattr, part, "p", part.p)
                     part.p = plan.dropout
-            for parameter in module.parameters() if plan.lora_rank else ():
-                undo.callback(parameter.requires_grad_, parameter.requires_grad)
-                parameter.requires_grad_(False)
+            if plan.lora_rank:
+                for parameter in module.parameters():
+                    undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                    parameter.requires_grad_(False)
             if learner.about.config.labels:
                 learner.head.requires_grad_()
             if learner.stock and world.device.type == "cpu":
@@ -74,6 +75,7 @@ class Trainer:
         if not self.parameters:
             raise GlassGPTError("`lora` adapts linear layers, and `model` has none but its head")
         self.optimisers = self._make_optimisers()
+        self.rate_share = torch.zeros((), device=world.device)
         self.shared = None
         if world.size > 1:
             self.shared = DistributedDataParallel(self.objective, find_unused_parameters=not learner.stock)
@@ -116,11 +118,12 @@ class Trainer:
         self.world.seed(int(np.random.SeedSequence([self.plan.seed, number, self.world.rank]).generate_state(1)[0]))
         if not self.objective.training:
             self.objective.train()
+        self.rate_share.fill_(rate_share)
         loss = self.accumulate(batches, targets)
         if self.plan.clip:
             nn.utils.clip_grad_norm_(self.parameters.values(), self.plan.clip, foreach=True)
         for optimiser in self.optimisers:
-            optimiser.step(rate_share)
+            optimiser.step(self.rate_share)
         for parameter in self.parameters.values():
             parameter.grad = None
         return loss

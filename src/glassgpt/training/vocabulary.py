@@ -1,4 +1,4 @@
-"""Making a tokenizer for a corpus."""
+"""Choosing or making a tokenizer for a corpus."""
 
 import json
 import math
@@ -8,12 +8,34 @@ from itertools import chain, islice
 
 from tokenizers import models, pre_tokenizers, trainers
 
+from glassgpt.checkpoint.model import gpt2_tokenizer, has_gpt2_vocabulary
+from glassgpt.checkpoint.reading import read_tokenizer
+from glassgpt.config import ModelConfig
 from glassgpt.errors import GlassGPTError
 from glassgpt.template import DEFAULT_TEMPLATE, apply_template
 from glassgpt.tokenizer import END_OF_TEXT, Tokenizer
 from glassgpt.training.corpus import Corpus, Piece
+from glassgpt.training.settings import TrainSettings
 
 BPE_SAMPLE = 20_000_000  # bytes of the corpus that merges are learned from
+
+
+def new_tokenizer(settings: TrainSettings, corpora: list[Corpus], config: ModelConfig | None) -> Tokenizer:
+    """For a new model, or for a module of the caller's, whose `config` says how many tokens it has room for."""
+    choice = settings.tokenizer
+    if choice is None and config:
+        if has_gpt2_vocabulary(config):
+            return gpt2_tokenizer()
+        raise GlassGPTError("`model` needs a `tokenizer`: its own or, if it has learned nothing yet, 'char' or 'bpe'")
+    if choice == "char":
+        tokenizer = learn_characters(corpora)
+    elif choice in (None, "bpe"):
+        tokenizer = learn_bpe(corpora[0], settings.vocab_size or (config.vocab_size if config else None))
+    else:
+        tokenizer = read_tokenizer(choice)
+    if config and tokenizer.size > config.vocab_size:
+        raise GlassGPTError(f"the tokenizer has {tokenizer.size:,} tokens, and `model` only {config.vocab_size:,}")
+    return tokenizer
 
 
 def learn_characters(corpora: list[Corpus]) -> Tokenizer:
@@ -24,8 +46,9 @@ def learn_characters(corpora: list[Corpus]) -> Tokenizer:
         alphabet.update(text if piece.messages else text.replace(END_OF_TEXT, ""))
         documents += piece.opens
         ends = ends or piece.kind == "answers" or END_OF_TEXT in text
-    # A single text never shows the model an end-of-text, so it gets none.
-    return Tokenizer.from_characters(sorted(alphabet) + [END_OF_TEXT] * (ends or documents > 1))
+    if ends or documents > 1:
+        return Tokenizer.from_characters([*sorted(alphabet), END_OF_TEXT])
+    return Tokenizer.from_characters(sorted(alphabet))  # a single text never shows the model an end-of-text
 
 
 def learn_bpe(corpus: Corpus, vocab_size: int | None) -> Tokenizer:

@@ -20,6 +20,16 @@ from glassgpt.torch_backend.runtime import find_device
 
 T = TypeVar("T")
 
+# Dense bfloat16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
 
 @dataclass(frozen=True)
 class World:
@@ -67,6 +77,12 @@ class World:
         if self.device.type == "cuda":
             return torch.cuda.is_bf16_supported(including_emulation=False)
         return bool(llvm.get_host_cpu_features().get("avx512bf16"))
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of all the processes' GPUs together, if it is known."""
+        card = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        return next((peak * self.size for name, peak in PEAK_FLOPS.items() if name in card), None)
 
     @property
     def lacking_to_compile(self) -> str | None:
