@@ -14,6 +14,7 @@ EMBEDDING_STD = 0.1
 # embedding, so without a head on the token itself they would drown it.
 LOOK_BACK = (0, 1, 2, 3)
 SHARPNESS = 1.3  # of their queries and keys, where positions are learned
+PASSED_ON = 0.5  # the gain of their output matrix
 # For each of a block's matrices, how much of its input's size each part keeps.
 GAINS = {"qkv": (0.3, 0.3, 1), "out_proj": (0,), "widen": (2, 1), "narrow": (0,)}
 
@@ -37,7 +38,7 @@ def initialise(model: GPTModel) -> None:
     taken = look_back_by_clocks(model) if cfg.positions == "learned" else look_back_by_rotation(model)
     # They pass on what they see, and neither read nor disturb the channels that steer them.
     (_, _, value), (output,) = _weights(model, 0, "qkv"), _weights(model, 0, "out_proj")
-    output.normal_(std=cfg.attention_dim**-0.5)
+    output.normal_(std=PASSED_ON * cfg.attention_dim**-0.5)
     value[:, :taken] = output[:taken] = 0
 
 
