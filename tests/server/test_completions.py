@@ -114,6 +114,11 @@ def test_a_regex_constrains_the_text(create):
     assert re.fullmatch("[0-9]{3}-[a-c]{2}", choice.text) and choice.finish_reason == "stop"
 
 
+def test_a_regex_that_fails_after_the_first_token_is_the_clients_fault(live, caplog):
+    response = live.complete(prompt="a", regex="[ab][cd]☃")
+    assert response.status_code == 400 and "cannot be followed" in response.text and not caplog.text
+
+
 def test_n_choices_differ_and_repeat(create):
     result = create(["ab", "cde"], n=3, seed=1, extra_body={"ignore_eos": True})
     texts = [choice.text for choice in result.choices]

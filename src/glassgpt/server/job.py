@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
+from glassgpt.decoding.constraint import GrammarError
 from glassgpt.results import Stream
-from glassgpt.server.errors import ApiError, failure
+from glassgpt.server.errors import ApiError, explain, failure
 
 
 class Update(NamedTuple):
@@ -75,7 +76,8 @@ class Job:
             # In this order: the model's thread may be running, and it sets the reason after the last piece.
             reason, written = stream.finish_reason, len(stream.pieces)
             if stream.error and not self.error:
-                self.fail(failure(stream.error))
+                blame = explain if isinstance(stream.error, GrammarError) else failure
+                self.fail(blame(stream.error))
             if reason or written > sent:
                 updates.append(Update(choice, slice(sent, written), reason))
                 self._sent[choice] = written
