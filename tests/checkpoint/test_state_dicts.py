@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -126,15 +125,8 @@ def test_a_language_models_state_dict(same_logits, saved):
     assert same_logits(saved(module.state_dict()), module.gpt, heads=2) == module.gpt.cfg
 
 
-def test_settings_recorded_in_a_state_dict_count(same_logits, saved):
-    module = random_module(activation="relu", norm_eps=0.1, scale_by_layer=True)
-    state = module.state_dict()
-    state._metadata["glassgpt"] = asdict(module.cfg)
-    assert same_logits(saved(state), module) == module.cfg
-
-
 def test_a_state_dict_saved_here_remembers_what_its_shapes_cannot_tell(saved, same_logits):
-    module = random_module(activation="relu", norm_eps=0.1, n_heads=4)
+    module = random_module(activation="relu", norm_eps=0.1, n_heads=4, scale_by_layer=True)
     assert same_logits(saved(module.state_dict()), module) == module.cfg
 
 
@@ -220,6 +212,13 @@ def test_a_changed_models_weights_are_not_run_as_a_stock_model(saved):
     module = random_module()
     module.trf_blocks[0].ff.layers[1] = torch.nn.Tanh()
     with pytest.raises(GlassGPTError, match=r"changed model .*Tanh"):
+        open_checkpoint(saved(module.state_dict()))
+
+
+def test_a_hook_that_the_saved_model_had_is_named(saved):
+    module = random_module()
+    module.trf_blocks[1].ff.register_forward_hook(lambda _, given, result: 0 * result)
+    with pytest.warns(UserWarning, match=r"without the hook that trf_blocks\.1\.ff had"):
         open_checkpoint(saved(module.state_dict()))
 
 
