@@ -98,6 +98,8 @@ class Race(ExitStack):
         return heat | {name: max(heat[name], self.rate(name, task)) for name in again}
 
     def quality(self):
+        self.close()  # the engines that were timed, which would leave no memory for float64
+        self.workers = {}
         ids = self.corpus.opening(QUALITY_WINDOWS * WINDOW + 1)
         reference = convert.cache_folder(self.options.model) / f"float64-{convert.digest(ids)}.npz"
         if not reference.exists():
