@@ -1,6 +1,7 @@
 """What /metrics reports."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -21,16 +22,9 @@ class Metrics:
         self.prompt_tokens = Counter("glassgpt_prompt_tokens", "Prompt tokens begun.", model, registry=registry)
         self.generated_tokens = Counter("glassgpt_generated_tokens", "Tokens written.", model, registry=registry)
         self.reserved = Gauge("glassgpt_response_bytes", "Memory set aside for open responses.", registry=registry)
-        self.first_token = Histogram(
-            "glassgpt_first_token_seconds",
-            "From queueing to the first token.",
-            model,
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.duration = Histogram(
-            "glassgpt_request_seconds", "From queueing to the last token.", model, buckets=_SECONDS, registry=registry
-        )
+        seconds = partial(Histogram, labelnames=model, buckets=_SECONDS, registry=registry)
+        self.first_token = seconds("glassgpt_first_token_seconds", "From queueing to the first token.")
+        self.duration = seconds("glassgpt_request_seconds", "From queueing to the last token.")
 
     def watch(self, name: str, model: Model, waiting: Callable[[], int]) -> None:
         self._models[name] = model, waiting

@@ -11,22 +11,14 @@ from starlette.responses import Response
 
 from glassgpt.api import Model
 from glassgpt.server.errors import ApiError
-from glassgpt.server.explorer import views
-from glassgpt.server.explorer.bodies import (
-    AttentionBody,
-    ContrastBody,
-    InspectBody,
-    PatchBody,
-    PromptBody,
-    SamplingBody,
-)
+from glassgpt.server.explorer import bodies, views
 from glassgpt.server.explorer.describing import describe
 from glassgpt.server.explorer.prompts import window
 from glassgpt.server.models import Served, Workers
 from glassgpt.server.responses import EventStream, Json, Object
 from glassgpt.server.worker import Worker
 
-B = TypeVar("B", bound=PromptBody)
+B = TypeVar("B", bound=bodies.PromptBody)
 
 # Named here because Windows' own table may call a script plain text, which browsers refuse to run.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -60,38 +52,22 @@ async def models(workers: Served) -> Json:
     return Json([await description(worker) for worker in workers.values()])
 
 
-@router.post("/explorer/inspect")
-async def inspect(body: InspectBody, workers: Served) -> Json:
-    """What the page shows for every prompt, from one forward pass."""
-    return await respond(views.inspect, body, workers)
+def add_view(name: str, view: Callable[[Model, B], Any], kind: type[B]) -> None:
+    @router.post(f"/explorer/{name}", name=name, description=view.__doc__)
+    async def route(body: kind, workers: Served) -> Json:  # type: ignore[valid-type]
+        worker = await pick(body, workers)
+        return Json(await worker.call(lambda: view(worker.model, body)))
 
 
-@router.post("/explorer/attention")
-async def attention(body: AttentionBody, workers: Served) -> Json:
-    """Another head, for a prompt too long to have been sent them all."""
-    return await respond(views.attention, body, workers)
-
-
-@router.post("/explorer/next")
-async def next_token(body: SamplingBody, workers: Served) -> Json:
-    """The next token's chances under other sampling settings."""
-    return await respond(views.next_token, body, workers)
-
-
-@router.post("/explorer/attribution")
-async def attribution(body: ContrastBody, workers: Served) -> Json:
-    """What each head adds to a token's logit."""
-    return await respond(views.attribution, body, workers)
-
-
-@router.post("/explorer/patch")
-async def patch(body: PatchBody, workers: Served) -> Json:
-    """A few layers of the patching map, from `first_layer` on."""
-    return await respond(views.patch, body, workers)
+add_view("inspect", views.inspect, bodies.InspectBody)
+add_view("attention", views.attention, bodies.AttentionBody)
+add_view("next", views.next_token, bodies.SamplingBody)
+add_view("attribution", views.attribution, bodies.ContrastBody)
+add_view("patch", views.patch, bodies.PatchBody)
 
 
 @router.post("/explorer/continue", response_class=Response)
-async def continue_text(body: SamplingBody, workers: Served) -> EventStream:
+async def continue_text(body: bodies.SamplingBody, workers: Served) -> EventStream:
     """A continuation as server-sent events, one for each token, with its surprisal."""
     worker = await pick(body, workers)
     lm = worker.model
@@ -108,12 +84,7 @@ async def continue_text(body: SamplingBody, workers: Served) -> EventStream:
     return EventStream(tokens())
 
 
-async def respond(view: Callable[[Model, B], Any], body: B, workers: Workers) -> Json:
-    worker = await pick(body, workers)
-    return Json(await worker.call(lambda: view(worker.model, body)))
-
-
-async def pick(body: PromptBody, workers: Workers) -> Worker:
+async def pick(body: bodies.PromptBody, workers: Workers) -> Worker:
     """A page may outlive its server. It must then not put a new model's numbers beside the old one's."""
     worker = workers.pick(body.model)
     if body.stamp not in (None, (await description(worker))["stamp"]):

@@ -28,6 +28,7 @@ PATCH_BUDGET = 600  # about how many tokens one request reads, so that other req
 
 
 def inspect(lm: Model, body: InspectBody) -> Object:
+    """What the page shows for every prompt, from one forward pass."""
     sampling, (ids, dropped) = body.sampling(), window(lm, body)
     data = {"tokens": [token(lm, i) for i in ids], "dropped": dropped, "differences": differences(lm, body, ids)}
     if lm.checkpoint.difference:
@@ -44,6 +45,7 @@ def inspect(lm: Model, body: InspectBody) -> Object:
 
 
 def attention(lm: Model, body: AttentionBody) -> list[Object]:
+    """Another head, for a prompt too long to have been sent them all."""
     return weights(lm.inspect(window(lm, body)[0], edits=body.edits(lm)), body)
 
 
@@ -59,7 +61,7 @@ def attribution(lm: Model, body: ContrastBody) -> Object:
 
 
 def patch(lm: Model, body: PatchBody) -> Object:
-    """The next few layers of a sweep."""
+    """A few layers of the patching map, from `first_layer` on."""
     (target, cut), (source, also_cut) = window(lm, body), window(lm, body.model_copy(update={"text": body.source}))
     if cut or also_cut:
         raise GlassGPTError("a prompt is longer than the context; shorten it")
