@@ -68,6 +68,7 @@ def pytest_runtest_call(item):
 
 @pytest.fixture(scope="session")
 def tiny_only():
+    """It cannot skip from a server's thread, so tests that serve a published model have to be left out by name."""
     from glassgpt.cpu.engine import Engine
 
     describe = Engine.describe  # the first step of every pass

@@ -44,8 +44,9 @@ test_on_arm() {
     export NUMBA_CPU_NAME=$1 NUMBA_CPU_FEATURES=$2  # LLVM would read the host's /proc/cpuinfo
     export GLASSGPT_CACHE=$root/cache HF_HUB_OFFLINE=1
     cd "$project"
-    # Left out are the passes of published models and two tests that compile everything again: they would take hours.
-    exec "$root/python" -m pytest --tiny-only --timeout 3600 -k "not another_target and not two_first_runs" "${@:3}"
+    # These would take hours: running published models, as the manual does, and compiling everything again.
+    exec "$root/python" -m pytest --timeout 3600 \
+        --tiny-only --ignore tests/manual -k "not another_target and not two_first_runs" "${@:3}"
 }
 
 test_on_windows() {

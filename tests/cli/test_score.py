@@ -211,7 +211,7 @@ def test_the_window_is_reported(score, tiny, monkeypatch):
     assert row["logprob"] == pytest.approx(tiny.score(SENTENCES[1], window=20).totals.logprob, abs=1e-3)
 
 
-def test_out_replaces_no_input_or_model_and_keeps_mode_and_link(score, tiny, tmp_path, monkeypatch):
+def test_out_replaces_no_input_or_model(score, tiny, tmp_path, monkeypatch):
     tiny.save(tmp_path / "m")
     (tmp_path / "s.csv").write_text("text\na b")
     assert "part of a model" in score("a b", "--json", "--out", "m/config.json").err
@@ -219,6 +219,11 @@ def test_out_replaces_no_input_or_model_and_keeps_mode_and_link(score, tiny, tmp
         monkeypatch.setattr(sys, "stdin", stdin)
         assert glassgpt.cli.run(["score", "-m", "m", "--file", "-", "--out", "s.csv"]) == 1
     assert (tmp_path / "s.csv").read_text() == "text\na b"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes and links")
+def test_out_keeps_mode_and_link(score, tmp_path):
+    (tmp_path / "s.csv").touch()
     (tmp_path / "s.csv").chmod(0o600)
     (tmp_path / "link.csv").symlink_to("s.csv")
     assert score("a b", "--out", "link.csv").status == 0 and (tmp_path / "link.csv").is_symlink()
