@@ -30,7 +30,7 @@ class Reader:
             if kind in ("csv", "tsv", "jsonl"):
                 name = re.findall(rf"`(\w+\.{kind})`", self.text[: found.start()])[-1]
                 Path(name).write_text(body, "utf-8-sig", newline="\r\n")
-            elif kind == "sh":
+            elif kind in ("sh", "bash"):
                 for line in re.findall("^glassgpt (.*)", body, re.M):
                     self.run(line)
             elif kind == "console":

@@ -96,6 +96,28 @@ def test_serving(reader, serving):
     assert metrics and [name for name in names if f"`{name}" not in reader.text] == []
 
 
+def test_training(reader, small):
+    Path("stories").mkdir()
+    for name, text in {"my.txt": STORY, "stories/first.txt": STORY, "stories/latest.txt": "Quite another day."}.items():
+        Path(name).write_text(text, "utf-8")
+    Path("chats.jsonl").write_text(
+        "".join(f'{{"instruction": "Say {n}.", "output": "{n}"}}\n' for n in range(9)), "utf-8"
+    )
+    Path("spam.csv").write_text("Label,Text\n" + "".join(f"spam,Win {n}\nham,At {n}\n" for n in range(9)), "utf-8")
+    budgets = [("--minutes 2", "--steps 2"), ("--minutes 30", "--steps 3"), ("--size 3m", "--size tiny --steps 1")]
+    budgets += [
+        ("minutes=2", "steps=2"),
+        ("minutes=1", "steps=1"),
+        ("range(500)", "range(9)"),
+        ("--val s", "--steps 1 --val s"),
+    ]
+    models = [("--from gpt2", f"--from {small}"), ('from_="gpt2"', f"from_={shlex.split(small)[0]!r}")]
+    models += [("--from HuggingFaceTB/SmolLM2-135M-Instruct", f"--from {small} --lora")]
+    shown = [("```text", "```")]  # a template, and a table from real data
+    reader.follow("docs/training.md", [*budgets, *models, *shown])
+    assert all(Path(name, "model.safetensors").exists() for name in ("run", "modern", "tuned", "filter", "sums"))
+
+
 def test_the_engineers_path_with_a_real_kill(reader, serving, small):
     import gguf
     import torch  # noqa: F401  # the first command needs it
