@@ -31,6 +31,8 @@ def test_a_text_far_longer_than_the_context_is_tokenised_up_to_a_limit(live, byt
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 3, "num_concurrent": 2}], ids=str)
 def test_lm_eval_gives_the_scores_that_it_gives_in_process(live, bytewise, monkeypatch, options):
+    import tenacity  # noqa: F401  # lm-eval needs it for an API, and does not install it
+
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     remote = LocalCompletionsAPI(base_url=f"{live.url}/v1/completions", model="bytewise", max_length=64, **options)
     local = HarnessModel(bytewise)

@@ -100,6 +100,7 @@ def test_a_list_of_paths_is_not_taken_for_texts(tmp_path):
         list(read_texts(["See b.txt", str(tmp_path / "a.txt")], Reading()))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links")
 def test_every_file_under_a_folder_is_read_or_named(tmp_path):
     read = ["b.txt", "c.JSONL.gz", "a/z.md"]
     skipped = ["x.py", ".hidden.txt", "dev.txt", "model/model.safetensors", "model/notes.txt", "run/log.jsonl"]
