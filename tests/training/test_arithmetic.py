@@ -33,7 +33,7 @@ def trainer_for(model, data, **options):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_chunked_loss_and_gradients_are_cross_entropy(monkeypatch, bias):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 7 * 70)
+    monkeypatch.setattr(loss, "CPU_CHUNK", 7 * 70)
     torch.manual_seed(0)
     head, features, targets = nn.Linear(12, 70, bias), torch.randn(30, 12, requires_grad=True), torch.randint(70, (30,))
     inputs = [features, *head.parameters()]

@@ -8,11 +8,8 @@ import torch
 
 from glassgpt import GlassGPTError, ModelConfig
 from glassgpt.training.batches import Windows
-from glassgpt.training.folder import RunFolder
 from glassgpt.training.plan import choose_model, make_plan
-from glassgpt.training.report import FolderReport
 from glassgpt.training.settings import TrainSettings
-from glassgpt.training.start import start
 from glassgpt.training.tokens import Tokens
 from glassgpt.training.world import World
 
@@ -113,11 +110,3 @@ def test_a_command_and_a_toml_file_take_only_paths(cli, train, text, tmp_path, s
         with pytest.raises(GlassGPTError, match="no file or folder"):
             train(**options)
     assert train(val=[sentence]).held_out_tokens == len(sentence) - 1
-
-
-@pytest.mark.parametrize(("asked", "found"), [(None, "cuda"), ("auto", "cuda"), ("cuda", "cuda"), (None, "cpu")])
-def test_a_gpu_that_was_not_asked_for_is_announced(tmp_path, capsys, asked, found):
-    settings = TrainSettings((str(tmp_path / "missing"),), device=asked)
-    with pytest.raises(GlassGPTError, match="no file or folder"):  # before anything needs the GPU
-        start(settings, RunFolder(tmp_path / "run"), World(torch.device(found)), FolderReport(tmp_path, quiet=False))
-    assert ("never been tested; `device" in capsys.readouterr().err) == (found == "cuda" != asked)

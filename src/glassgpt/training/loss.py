@@ -1,18 +1,17 @@
 """The head and the cross-entropy in one step, a few rows at a time, so that all logits never exist at once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # how many logits exist at a time
+CPU_CHUNK = 2**25  # how many logits exist at a time
+GPU_CHUNK_SHARE = 1 / 64  # the same for each byte of a GPU's memory: every chunk adds a pass over the head's gradient
 VOCABULARY_MULTIPLE = 64  # matrix units are much slower on a width such as 50,257
 
-
-def head_loss(features: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of -log p(target) over features [N, D] and targets [N], with the products done in `dtype`."""
-    return _HeadLoss.apply(features, head.weight, head.bias, targets, dtype, torch.is_grad_enabled())
+Criterion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # `cross_entropy`, compiled or not
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,6 +19,13 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     p = logits.softmax(-1)
     p_target = p.gather(1, targets)
     return -p_target.float().clamp(min=1e-37).log().sum(), p.scatter_(1, targets, p_target - 1)
+
+
+def head_loss(
+    features: Tensor, head: nn.Linear, targets: Tensor, dtype: torch.dtype, criterion: Criterion = cross_entropy
+) -> Tensor:
+    """The sum of -log p(target) over features [N, D] and targets [N], with the products done in `dtype`."""
+    return _HeadLoss.apply(features, head.weight, head.bias, targets, dtype, criterion, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -33,6 +39,7 @@ class _HeadLoss(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         dtype: torch.dtype,
+        criterion: Criterion,
         learn: bool,
     ) -> Tensor:
         size = len(weight)
@@ -42,10 +49,10 @@ class _HeadLoss(torch.autograd.Function):
             for tensor, wanted in zip((features, weight, bias), ctx.needs_input_grad, strict=False)
         )
         total = torch.zeros((), device=features.device)
-        rows = max(1, CHUNK_LOGITS[features.device.type] // len(matrix))
+        rows = max(1, _logits_at_once(features.device) // len(matrix))
         for start in range(0, len(features), rows):
             x, target = features[start : start + rows].to(dtype), targets[start : start + rows, None]
-            loss, d_logits = cross_entropy(torch.addmm(offsets, x, matrix.T), target)  # [rows, V]
+            loss, d_logits = criterion(torch.addmm(offsets, x, matrix.T), target)  # [rows, V]
             total += loss
             if d_features is not None:
                 d_features[start : start + rows] = d_logits @ matrix
@@ -61,7 +68,14 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_total: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(*d_total) for gradient in gradients), None, None, None
+        scaled = (None if gradient is None else gradient.mul_(*d_total) for gradient in gradients)
+        return *scaled, None, None, None, None
+
+
+def _logits_at_once(device: torch.device) -> int:
+    if device.type == "cpu":
+        return CPU_CHUNK
+    return int(GPU_CHUNK_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
 
 def _padded_head(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

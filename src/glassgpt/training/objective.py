@@ -14,7 +14,7 @@ from glassgpt.training import cpu_layers
 from glassgpt.training.batches import Batch
 from glassgpt.training.learner import Learner
 from glassgpt.training.lora import Adapters
-from glassgpt.training.loss import head_loss
+from glassgpt.training.loss import cross_entropy, head_loss
 from glassgpt.training.plan import Plan
 
 
@@ -30,11 +30,13 @@ class Objective(nn.Module):
         self.run = partial(features, learner.stock) if learner.stock else partial(all_logits, self.model)
         # Evaluation stays uncompiled: it is too brief to repay compiling a second time.
         self.run_in_training = torch.compile(self.run) if plan.compile else self.run
+        self.criterion_in_training = torch.compile(cross_entropy) if plan.compile else cross_entropy
 
     def forward(self, batch: Batch) -> Tensor:
         targets = batch.targets.to(self.device, non_blocking=True)
         if self.stock:
-            return head_loss(self._outputs(batch), self.learner.head, targets, self.dtype)
+            criterion = self.criterion_in_training if self.training else cross_entropy
+            return head_loss(self._outputs(batch), self.learner.head, targets, self.dtype, criterion)
         return F.cross_entropy(self.logits(batch), targets, reduction="sum")
 
     def logits(self, batch: Batch) -> Tensor:

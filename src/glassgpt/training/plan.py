@@ -42,6 +42,7 @@ class Plan:
     warmup: int
     precision: str
     compile: bool
+    replay: bool  # whether steps are all alike, so that a CUDA graph of one serves for the rest
     micro_batch: int | None  # rows in a forward pass; None for as many as fit in pass_tokens
     pass_tokens: int
     probe_tokens: int  # how much held-out text is read at intervals
@@ -165,6 +166,7 @@ def make_plan(
         optimizer=optimizer,
         warmup=math.ceil(min((0.02 if optimizer == "muon" else 0.1) * planned_steps, 500)),
         precision=_precision(settings, world),
+        replay=repeats and world.size == 1,
         micro_batch=settings.micro_batch,
         pass_tokens=int(_tokens_per_pass(config, world, borrowed)),
         probe_tokens=probe_tokens,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from glassgpt.errors import GlassGPTError, require, spell, warn
+from glassgpt.errors import GlassGPTError, require, warn
 from glassgpt.template import default_source
 from glassgpt.text.folders import find_files
 from glassgpt.text.inputs import Reading
@@ -60,8 +60,6 @@ def check_folder(settings: TrainSettings, folder: RunFolder) -> None:
 def start(settings: TrainSettings, folder: RunFolder, world: World, report: Report) -> tuple[Start, Learner]:
     """Tokenise, plan and, for a new run, save step 0. The folder must be claimed."""
     require("matplotlib", "torch", "training")
-    if world.device.type == "cuda" and settings.device in (None, "auto"):
-        report.note(spell("training on the GPU, where it has never been tested; `device='cpu'` trains on the CPU"))
     state = folder.read_state() if settings.resume and folder.has_state else None
     if settings.resume and not state:
         report.note("there is no saved step to resume, so the run starts from the beginning")

@@ -18,6 +18,7 @@ from glassgpt.training.learner import Learner
 from glassgpt.training.objective import Objective
 from glassgpt.training.optimisers import AdamW, Muon, Optimiser
 from glassgpt.training.plan import Plan
+from glassgpt.training.replay import Replay
 from glassgpt.training.world import World
 
 ADAMW_SHARE = 0.15  # beside Muon, AdamW's learning rate is this share of Muon's
@@ -75,7 +76,8 @@ class Trainer:
         if not self.parameters:
             raise GlassGPTError("`lora` adapts linear layers, and `model` has none but its head")
         self.optimisers = self._make_optimisers()
-        self.rate_share = torch.zeros((), device=world.device)
+        self.rate_share = torch.zeros((), device=world.device)  # a tensor, so that a replayed step sees it change
+        self.replay = Replay() if plan.replay else None
         self.shared = None
         if world.size > 1:
             self.shared = DistributedDataParallel(self.objective, find_unused_parameters=not learner.stock)
@@ -119,6 +121,11 @@ class Trainer:
         if not self.objective.training:
             self.objective.train()
         self.rate_share.fill_(rate_share)
+        if self.replay and len(batches) == 1:  # a step that needs several passes keeps a GPU busy anyway
+            return self.replay.run(lambda batch: self._update([batch], targets), batches[0])
+        return self._update(batches, targets)
+
+    def _update(self, batches: list[Batch], targets: int) -> Tensor:
         loss = self.accumulate(batches, targets)
         if self.plan.clip:
             nn.utils.clip_grad_norm_(self.parameters.values(), self.plan.clip, foreach=True)
