@@ -119,14 +119,14 @@ def decode(folders, options):
 def threads(folders, options):
     """The CPU engine's tokens a second. Drafts are off, as random weights say nothing of how many would be kept."""
     counts, lines = [count for count in THREADS if count <= default_threads()], []
-    new, long = (4, 64) if options.tiny else (64, 512)
+    new, long = (4, 64) if options.tiny else (32, 512)
     jobs = {"decode": (1, PROMPT_TOKENS, new), "16 at once": (16, PROMPT_TOKENS, new), "prefill": (1, long, 1)}
     for name in (name for name in folders if name in TIMED):
         models = {count: glassgpt.load(folders[name], device="cpu", threads=count, drafts=False) for count in counts}
         for job, (batch, length, written) in jobs.items():
             runners = {n: partial(lm.generate_batch, max_tokens=written, temperature=0) for n, lm in models.items()}
             tokens = length if job == "prefill" else batch * written
-            rates = race(runners, prompts_of(models[1], batch, length), tokens, options.rounds)
+            rates = race(runners, prompts_of(models[1], batch, length), tokens, options.rounds, untimed=1)
             result = f"never slower {verdict(all(a <= b for a, b in pairwise(rates.values())))}"
             if job == "prefill" and 8 in rates:
                 gain = rates[8] / rates[1]

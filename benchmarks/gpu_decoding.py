@@ -85,7 +85,7 @@ def measure(options, all_ready, my_turn, case):
             races[sampling] = {"glassgpt": partial(lm.generate_batch, max_tokens=count, **ours), "static": static}
             race(races[sampling], prompts, 1, 1)
             races[sampling]["eager"] = generate
-        generate(prompts(), max_new_tokens=2)
+        generate(prompts())  # attention's first call at each length is slow
     except Exception:
         traceback.print_exc()  # after some faults of the GPU, the process dies before it can report
         raise

@@ -148,7 +148,7 @@ def make_plan(
     chosen = {
         "learning_rate": float(f"{rate:.2g}"),
         "momentum": round(momentum, 2),
-        "weight_decay": 0.01 if tuning else 0.05,
+        "weight_decay": 0.01 if tuning else 0.05 if exposure <= 8 else 0.3,
         "dropout": None if borrowed else 0.0 if exposure <= 8 else 0.1 if exposure <= 25 else 0.2,
         "clip": 1.0,
         "seed": 0,
