@@ -11,7 +11,7 @@ from trl import SFTConfig, SFTTrainer
 
 SIDES = {
     "trl-defaults": {},
-    # Faster but larger, as activations are kept, and with glassgpt's learning rate for SmolLM2-135M.
+    # Faster but larger, as activations are kept, and with a warm-up to seven times the default learning rate.
     "trl-tuned": {"gradient_checkpointing": False, "learning_rate": 1.4e-4, "warmup_steps": 0.1},
 }
 

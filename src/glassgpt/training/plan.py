@@ -143,7 +143,8 @@ def make_plan(
     if optimizer == "muon":
         rate = 0.002 if tuning else 0.03 * min(1, 200 / planned_steps) ** 0.25
     else:
-        rate = 1e-3 if lora_rank else (0.08 if tuning else 0.4) / config.emb_dim
+        answers = not (isinstance(data, Windows) or config.labels)  # few of their tokens count, so steps are noisy
+        rate = 1e-3 if lora_rank else (0.4 if not tuning else 0.04 if answers else 0.08) / config.emb_dim
     momentum = 0.9 if optimizer == "adamw" else min(max(0.8, 1 - 3 / planned_steps**0.5), 0.95)
     chosen = {
         "learning_rate": float(f"{rate:.2g}"),
