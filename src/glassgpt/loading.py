@@ -18,7 +18,7 @@ from glassgpt.flags import Flag
 from glassgpt.sources import open_checkpoint
 from glassgpt.tokenizer import Tokenizer
 
-GPU_FROM = 50 * 10**6  # parameters
+GPU_FROM = 10**8  # parameters; nothing smaller has been timed on both
 
 
 def load(
