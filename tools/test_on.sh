@@ -36,6 +36,7 @@ install_wheels() {
 test_on_arm() {
     [ -e "$root/installed.toml" ] ||
         bootstrap bookworm --variant extract --arch arm64 --include python3.11,libstdc++6,libgomp1,libzstd1
+    rm -f "$root/dev/ptmx"  # QEMU would prefer it to the host's, and it opens no terminal
     install_wheels "$root/wheels" --platform=manylinux_2_{17,27,28,31,34}_aarch64
     # Tests start sys.executable, so that has to be a program that the host can run.
     printf '#!/bin/sh\nexec qemu-aarch64-static -0 "$0" "$QEMU_LD_PREFIX/usr/bin/python3.11" "$@"\n' >"$root/python"

@@ -146,7 +146,7 @@ def test_graphs_outlive_the_programs_own_compiled_ones(precision):
 
 @needs_gpu
 def test_auto_is_the_gpu_for_a_large_model_and_the_cpu_engine_for_a_small_one():
-    large, small = (glassgpt.load(GPTModel(SIZES | {"emb_dim": width}).eval()) for width in (1536, 24))
+    large, small = (glassgpt.load(GPTModel(SIZES | {"emb_dim": width}).eval()) for width in (2304, 24))
     assert large.backend.device.type == "cuda" and not isinstance(small.backend, TorchBackend)
 
 
