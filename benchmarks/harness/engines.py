@@ -1,6 +1,7 @@
 """glassgpt and its peers behind the same few calls. Each imports its library only when it is loaded."""
 
 import json
+import os
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -206,6 +207,8 @@ class OpenVino(Engine):
 
         self.runtime, self.api, self.path = openvino, openvino_genai, path
         self.properties = {"INFERENCE_NUM_THREADS": threads}
+        if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # what it would choose on such a CPU; otherwise it crashes
+            self.properties["INFERENCE_PRECISION_HINT"] = "f32"
         self.pipeline = openvino_genai.LLMPipeline(str(path), "CPU", **self.properties)
         self.request = None
 
