@@ -138,6 +138,7 @@ def make_plan(
     planned_steps = total / (batch_size * row)
     # A text is learned by heart only if it is read often, by a model with room for it.
     exposure = total / (data.count * row) * min(1, config.parameter_count / (2 * data.targets))
+    by_heart = exposure > 8
 
     optimizer = settings.optimizer or ("adamw" if tuning else "muon")
     if optimizer == "muon":
@@ -149,8 +150,8 @@ def make_plan(
     chosen = {
         "learning_rate": float(f"{rate:.2g}"),
         "momentum": round(momentum, 2),
-        "weight_decay": 0.01 if tuning else 0.05 if exposure <= 8 else 0.3,
-        "dropout": None if borrowed else 0.0 if exposure <= 8 else 0.1 if exposure <= 25 else 0.2,
+        "weight_decay": 0.01 if tuning else 0.3 if by_heart else 0.05,
+        "dropout": None if borrowed else 0.0 if not by_heart else 0.1 if exposure <= 25 else 0.2,
         "clip": 1.0,
         "seed": 0,
         # Compiling takes about a minute, and saves about a third.
