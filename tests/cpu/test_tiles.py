@@ -9,15 +9,16 @@ from glassgpt.cpu.linear import SCALE, STORE, Matrix, multiply
 from glassgpt.cpu.memory import allocate
 from glassgpt.cpu.rounding import GAIN, Quantised, quantise
 from glassgpt.cpu.simd import at
+from glassgpt.cpu.team import Member
 
 DEPTH = 1280
 
 
 @numba.njit
-def products(x, matrix, q, out, scratch):
+def products(me, x, matrix, q, out):
     for row in range(len(x)):
-        quantise(at(x, row), matrix.inputs[0], scratch, q, row)
-    multiply(x, q, 0, len(x), matrix, 0, 0, STORE, at(out, 0), out.strides[0], scratch)
+        quantise(at(x, row), matrix.inputs[0], me.scratch, q, row)
+    multiply(me, x, q, 0, len(x), matrix, 0, 0, STORE, at(out, 0), out.strides[0])
 
 
 def worst_rows():
@@ -40,7 +41,8 @@ def test_int8_sums_neither_saturate_nor_overflow(count):
     flags, floats = allocate(count, np.uint8), [allocate(count) for _ in range(2)]
     q = Quantised(allocate((count, 2 * DEPTH), np.int8), DEPTH, allocate(count, np.int32), *floats, flags)
     out = allocate((count, 64))
-    products(quantising.rotate(rows[-count:]), matrix, q, out, allocate(4 * DEPTH))  # the kernel rotates them back
+    alone = Member(1, 0, *[np.empty(0, np.int64)] * 3, scratch=allocate(4 * DEPTH))
+    products(alone, quantising.rotate(rows[-count:]), matrix, q, out)  # the kernel rotates them back
 
     inputs = q.values[:, :DEPTH].astype(np.int64)
     np.testing.assert_allclose(inputs * q.scales[:, None], rows[-count:], atol=0.51 * q.scales.max())

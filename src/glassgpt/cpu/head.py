@@ -60,7 +60,7 @@ def score(
     logits, blocks = me.scratch[TILE_FLOATS:], head.matrix.blocks.shape[1]
     while claim(me, len(x), 2):
         for r in share(me):
-            multiply(normed, q, r, r + 1, head.matrix, 0, targets[r] // BLOCK, STORE, at(logits, 0), 0, me.scratch)
+            multiply(me, normed, q, r, r + 1, head.matrix, 0, targets[r] // BLOCK, STORE, at(logits, 0), 0)
             chosen[r] = logits[targets[r] % BLOCK]
     while claim(me, len(parts), 6):
         for chunk in share(me):
@@ -70,7 +70,7 @@ def score(
                 stop = min(len(x), start + CHUNK_ROWS)
                 for i in range(0, width, BLOCK):
                     block = (offset + i) // BLOCK
-                    multiply(normed, q, start, stop, head.matrix, 0, block, STORE, at(logits, i), 4 * CHUNK, me.scratch)
+                    multiply(me, normed, q, start, stop, head.matrix, 0, block, STORE, at(logits, i), 4 * CHUNK)
                 for r in range(start, stop):
                     row = logits[(r - start) * CHUNK : (r - start) * CHUNK + width]
                     summarise(row, chosen[r], mask[offset:], parts[chunk, r])

@@ -29,8 +29,7 @@ from glassgpt.cpu.tile import (
 STORE, ADD, MULTIPLY = -1, -2, -3  # what becomes of a product, if not an activation
 BIAS, FIRST_BIAS, SCALE = range(3)
 GROUP = 8 * ROWS  # rows whose sums are held at a time
-NEAR_FLOATS, NEAR_BYTES = 4096, 2048  # how many bytes ahead to fetch weights that are used only once
-WHILE_WAITING = 2**18  # and how many to fetch while the stage before ends: half a small second-level cache
+WHILE_WAITING = 2**18  # bytes of weights to fetch while the stage before ends: half a small second-level cache
 
 
 class Matrix(NamedTuple):
@@ -85,11 +84,12 @@ def linear(
             stop = min(rows.stop, rows.start + (items.stop - column * groups) * GROUP)
             for part in range(each):
                 block, target, step = column * each + part, at(out, start, column * BLOCK), MULTIPLY if part else then
-                multiply(x, q, start, stop, matrix, layer, block, step, target, out.strides[0], me.scratch)
+                multiply(me, x, q, start, stop, matrix, layer, block, step, target, out.strides[0])
 
 
 @routine
 def multiply(
+    me: Member,
     x: np.ndarray,
     q: Quantised,
     start: int,
@@ -100,7 +100,6 @@ def multiply(
     then: int,
     out: int,
     out_stride: int,
-    sums: np.ndarray,
 ) -> None:
     """Rows `start` to `stop` times one block of 64 columns, written from address `out` on."""
     kind, weights, size = matrix.kind, at(matrix.blocks, layer, block), matrix.blocks.shape[2]
@@ -108,9 +107,9 @@ def multiply(
         rows = min(GROUP, stop - first)
         inputs, stride = (at(x, first), x.strides[0]) if kind < INT8 else (at(q.values, first), q.values.strides[0])
         starts, results = at(q.values, first, q.starts), (out + (first - start) * out_stride, out_stride)
-        sum_products(inputs, stride, starts, rows, weights, size, kind, first == start, results, sums)
+        sum_products(me, inputs, stride, starts, rows, weights, size, kind, first == start, results)
         for r in range(rows):
-            row, bias, v = first + r, BIAS, load(at(sums, r * BLOCK))
+            row, bias, v = first + r, BIAS, load(at(me.scratch, r * BLOCK))
             if kind >= INT8:
                 bias += q.is_first[row]
                 v = true_sums(v, q.sums[row], kind == INT2)
@@ -127,6 +126,7 @@ def multiply(
 
 @routine
 def sum_products(
+    me: Member,
     x: int,
     stride: int,
     starts: int,
@@ -136,19 +136,18 @@ def sum_products(
     kind: int,
     cold: bool,
     results: tuple[int, int],
-    sums: np.ndarray,
 ) -> None:
-    """Go through a block's weights once, in order, giving each run of them to all the rows."""
+    """Go through a block's weights once, in order, giving each run to all the rows. The sums go in `scratch`."""
     step_bytes = PANEL * (2 if kind in (BFLOAT16, FLOAT16) else 4)
     steps = size // (BLOCK // PANEL * step_bytes)
-    height, run, near = (ROWS, RUN, NEAR_FLOATS) if kind < INT8 else (BYTE_ROWS, 2 * RUN, NEAR_BYTES)
+    height, run = (ROWS, RUN) if kind < INT8 else (BYTE_ROWS, 2 * RUN)
     # While the tiles work on one run, each fetches its part of the next, so that memory is never idle.
     tiles = (rows + height - 1) // height
     rate = (step_bytes + tiles - 1) // tiles if cold else 0
     for column in range(0, BLOCK, PANEL):
         for step in range(0, steps, run):
             count = min(run, steps - step)
-            ahead = weights + (near if tiles == 1 else count * step_bytes)
+            ahead = weights + (me.lookahead if tiles == 1 else count * step_bytes)
             for row in range(0, rows, height):
                 if step == 0 and column == 0:  # another core may hold the lines that the results are for
                     for r in range(row, min(rows, row + height)):
@@ -156,7 +155,7 @@ def sum_products(
                 inputs = x + row * stride + step * (16 if kind == INT2 else 4)
                 left = min(height, rows - row), inputs, stride, starts + row * stride + step // SHORT_STEPS * 4
                 right = weights, step_bytes, count, ahead, rate
-                result = at(sums, row * BLOCK + column), 4 * BLOCK, step > 0
+                result = at(me.scratch, row * BLOCK + column), 4 * BLOCK, step > 0
                 arguments = left + right + result
                 if kind == FLOAT32:
                     float32_tile(*arguments)

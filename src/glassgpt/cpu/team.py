@@ -10,14 +10,18 @@ import math
 import os
 import threading
 import weakref
+from collections import defaultdict
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassgpt.cpu.compiling import Kernel, routine
+from glassgpt.cpu.lookahead import Lookahead
 from glassgpt.cpu.memory import allocate
 from glassgpt.cpu.simd import at, increment, pause, peek, prefetch, yield_cpu
+from glassgpt.cpu.target import ROWS
 
 TAKEN, DONE, BEGUN, JOB = 0, 16, 32, 33  # a job's counters; the busy ones have their own cache lines
 # A member's state. STAGE is the number of the stage's first piece; FROM and TO bound the items in hand.
@@ -33,6 +37,7 @@ class Member(NamedTuple):
     """One thread's view of a job."""
 
     size: int
+    lookahead: int  # bytes: see lookahead.py
     counters: np.ndarray
     latest_job: np.ndarray  # [1]: the number of the last job to begin
     state: np.ndarray
@@ -97,7 +102,7 @@ def by_myself(me: Member) -> Member:
     own = me.state[STATE:]
     own[:] = 0
     own[TICKET] = -1
-    return Member(1, own[STATE:], me.latest_job, own, me.scratch)
+    return Member(1, me.lookahead, own[STATE:], me.latest_job, own, me.scratch)
 
 
 @routine
@@ -137,20 +142,24 @@ class Team:
         self._leader = self._equipment(leader=True)
         self._inboxes: list[SimpleQueue[Any]] = []
         self._process = 0
+        self._lookaheads: dict[tuple[Kernel, int, int], Lookahead] = defaultdict(Lookahead)
 
     def run(self, kernel: Kernel, weight_bytes: int, rows: int, *arguments: Any) -> None:
         """Call kernel(member, *arguments) on as many threads as a product of that size can use."""
         size = max(1, min(self.size, math.isqrt(weight_bytes * (8 + rows) // 8 // JOINING)))
         counters = np.zeros(JOB + 1, np.int64)  # new for each job, so that a latecomer finds its own job finished
         counters[JOB] = self._latest_job[0] + 1
-        me = Member(size, counters, *self._leader)
+        lookahead = self._lookaheads[kernel, weight_bytes, rows] if rows <= ROWS else Lookahead()
+        me = Member(size, lookahead.distance, counters, *self._leader)
         function = kernel.compiled_for((me, *arguments))
         if size > 1:
             if self._process != os.getpid():  # threads do not survive a fork
                 self._start()
             for inbox in self._inboxes[: size - 1]:
-                inbox.put((function, size, counters, arguments))
+                inbox.put((function, (size, me.lookahead, counters), arguments))
+        began = perf_counter()
         function(me, *arguments)
+        lookahead.record(perf_counter() - began)
 
     def _equipment(self, leader: bool) -> tuple[np.ndarray, ...]:
         state = allocate(2 * STATE + JOB + 1, np.int64)  # with room for `by_myself`
@@ -168,7 +177,7 @@ class Team:
 
 def _serve(inbox: SimpleQueue[Any], equipment: tuple[np.ndarray, ...]) -> None:
     while job := inbox.get():
-        function, size, counters, arguments = job
+        function, shared, arguments = job
         if inbox.empty():  # otherwise this job is already over
-            function(Member(size, counters, *equipment), *arguments)
+            function(Member(*shared, *equipment), *arguments)
         del job, arguments  # an idle thread must not keep large results alive
