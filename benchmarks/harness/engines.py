@@ -207,8 +207,8 @@ class OpenVino(Engine):
 
         self.runtime, self.api, self.path = openvino, openvino_genai, path
         self.properties = {"INFERENCE_NUM_THREADS": threads}
-        if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # what it would choose on such a CPU; otherwise it crashes
-            self.properties["INFERENCE_PRECISION_HINT"] = "f32"
+        if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would still ask for bfloat16 and VNNI, and crash
+            self.properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         self.pipeline = openvino_genai.LLMPipeline(str(path), "CPU", **self.properties)
         self.request = None
 
